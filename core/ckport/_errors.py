@@ -1,0 +1,77 @@
+"""The errors that ckport raises, and helpers for wording them."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class Error(Exception):
+    """Any failure. The message names the file, the cause and the remedy; `details` are lines that list more."""
+
+    #: The tensor that was streaming, so that whoever knows its path can name it.
+    _tensor: object = None
+
+    def __init__(self, message: str, details: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.message, self.details = message, tuple(details)
+
+    def __str__(self) -> str:
+        return "\n  ".join([self.message, *self.details])
+
+
+class Damaged(Error):
+    """A checkpoint is cut short, corrupt or lacks a part. Only this lets a run fall back to an older step."""
+
+
+@contextmanager
+def explaining(doing: str, subject: object, *, plugin: str = "", unexpected: type[Error] = Error) -> Iterator[None]:
+    """Make whatever is raised inside an `Error` that starts "cannot DOING SUBJECT", keeping the cause."""
+    try:
+        yield
+    except Error as error:
+        error.message = _sentence(doing, subject, error.message, type(error))
+        raise
+    except OSError as error:
+        raise Error(_sentence(doing, subject, error.strerror or str(error), Error)) from error
+    except Exception as error:
+        cause = f"{plugin + ' met ' if plugin else ''}{type(error).__name__}: {error}"
+        raise unexpected(_sentence(doing, subject, cause, unexpected)) from error
+
+
+_REMEDY = "The checkpoint is damaged or incomplete; copy or download it again."
+
+
+def _sentence(doing: str, subject: object, cause: str, kind: type[Error]) -> str:
+    if not cause.startswith("cannot ") or str(subject) not in cause:
+        cause = f"cannot {doing} {subject}: {cause}"
+    if issubclass(kind, Damaged) and not cause.endswith("."):
+        cause = f"{cause}. {_REMEDY}"  # a message that ends in a full stop brings its own remedy
+    return cause
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The known word that `word` was most likely meant to be, if any is close."""
+    import difflib
+
+    return next(iter(difflib.get_close_matches(word, list(known), n=1)), None)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that proposes the nearest known word, or else lists some."""
+    known = list(known)
+    if close := nearest(word, known):
+        return f"Did you mean '{close}'?"
+    return f"Choose from {some(known, 24)}." if known else "There are none."
+
+
+def some(names: Iterable[object], most: int = 3) -> str:
+    """The first few names, and a count of the rest."""
+    names = list(names)
+    shown = ", ".join(map(str, names[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def printable(text: str) -> str:
+    """`text` with control characters written as escapes, so that a name from a file cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

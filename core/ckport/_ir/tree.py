@@ -1,0 +1,168 @@
+"""Containers and their kinds, and the way from nested Python to flat paths."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from .._errors import Error
+from .._limits import check_limit, limit
+from .._notes import note
+from .paths import Part, Path, quote_path
+from .tensor import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Kind:
+    """What a container was. The children of a list, tuple or set are 0, 1, ...; a class's name is a mere label."""
+
+    base: Literal["dict", "list", "tuple", "set", "namedtuple", "object"] = "dict"
+    name: str = ""  # such as "collections.OrderedDict"
+    fields: tuple[str, ...] = ()  # a namedtuple's
+    extra: str = ""  # whatever else the format that read it needs to write it back
+
+    @property
+    def is_sequence(self) -> bool:
+        return self.base in ("list", "tuple", "set")
+
+    def fits(self, keys: list[Part]) -> bool:
+        """Whether a container of this kind can have exactly these keys."""
+        if self.is_sequence:
+            return set(keys) == set(range(len(keys)))
+        return self.base != "namedtuple" or set(keys) == set(self.fields)
+
+
+DICT, LIST, TUPLE, SET = Kind("dict"), Kind("list"), Kind("tuple"), Kind("set")
+
+
+@dataclass(frozen=True, slots=True)
+class Empty:
+    """A container with nothing in it. It is a leaf, because it holds a position."""
+
+    kind: Kind = DICT
+
+
+@dataclass(frozen=True, slots=True)
+class Opaque:
+    """Stands for what is not data, such as a function or a reference back up a cycle."""
+
+    label: str
+
+
+Value = None | bool | int | float | complex | str | bytes
+Leaf = Tensor | Value | Empty | Opaque
+VALUES = (type(None), bool, int, float, complex, str, bytes)
+_LEAVES = frozenset({Tensor, Empty, Opaque, *VALUES})
+
+
+class Node(dict[Any, Any]):
+    """A container of any kind, as a dict of its children in order."""
+
+    __slots__ = ("kind",)
+
+    def __init__(self, kind: Kind = DICT, children: Mapping[Any, Any] | Iterable[tuple[Any, Any]] = ()) -> None:
+        super().__init__(children)
+        self.kind = kind
+
+
+def _class_name(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}"
+
+
+def expand_python(value: Any) -> Any:
+    """A `Node` or a leaf for the containers and values of Python and NumPy; `NotImplemented` for anything else."""
+    numpy = sys.modules.get("numpy")  # if it was never imported, this is no array
+    if numpy is not None and isinstance(value, numpy.ndarray | numpy.generic):
+        return Tensor.from_array(value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        fields = tuple(value._fields)
+        return Node(Kind("namedtuple", _class_name(value), fields), zip(fields, value, strict=True))
+    if isinstance(value, Mapping):
+        return Node(Kind("dict", _class_name(value)), value)
+    if isinstance(value, list | tuple):
+        return Node(LIST if isinstance(value, list) else TUPLE, enumerate(value))
+    if isinstance(value, set | frozenset):
+        return Node(SET, enumerate(sorted(value, key=repr)))  # the same order in every process
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        children = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return Node(Kind("object", _class_name(value)), children)
+    if callable(value):
+        return Opaque(getattr(value, "__qualname__", _class_name(value)))
+    return NotImplemented
+
+
+class Flattener:
+    """One walk over a tree, which may share containers and have cycles."""
+
+    def __init__(self, expand: Callable[[Any], Any] | None) -> None:
+        self.leaves: dict[Path, Leaf] = {}
+        self.kinds: dict[Path, Kind] = {}
+        self._expand = expand
+        self._expanded: dict[int, tuple[object, Any]] = {}  # holds the object, so that its id is not used again
+        self._seen: set[int] = set()
+        self._above: set[int] = set()
+        self._repeated = 0
+        self._deepest, self._most, self._most_repeated = limit("depth"), limit("leaves"), limit("sharing")
+
+    def walk(self, value: Any, path: Path) -> None:
+        cls = type(value)
+        if cls is dict or cls is Node:
+            self._container(value, DICT if cls is dict else value.kind, value.items(), path)
+        elif cls is list or cls is tuple:
+            self._container(value, LIST if cls is list else TUPLE, enumerate(value), path)
+        elif cls in _LEAVES:
+            self.leaves[path] = value
+        else:
+            self.walk(self._expansion(value, path), path)
+
+    def _expansion(self, value: object, path: Path) -> Any:
+        if known := self._expanded.get(id(value)):
+            return known[1]
+        result = NotImplemented if self._expand is None else self._expand(value)
+        if result is NotImplemented:
+            result = expand_python(value)
+        if result is NotImplemented:
+            raise Error(
+                f"{quote_path(path)} is a {_class_name(value)}, which is neither an array, a plain value nor a "
+                "container. Convert it to one, or leave it out."
+            )
+        if type(value).__module__ != "numpy" or type(value).__name__ == "ndarray":  # a shared scalar is no tie
+            self._expanded[id(value)] = value, result
+        return result
+
+    def _container(self, value: Any, kind: Kind, items: Iterable[tuple[Any, Any]], path: Path) -> None:
+        leaves, identity = self.leaves, id(value)
+        if not value or identity in self._above:
+            leaves[path] = Opaque("a reference back up a cycle") if value else Empty(kind)
+            return
+        if identity in self._seen:
+            self._repeated += len(value) * (len(path) + 1)
+        if len(path) >= self._deepest or len(leaves) + len(value) > self._most or self._repeated > self._most_repeated:
+            check_limit("depth", len(path) + 1, "levels of nesting")
+            check_limit("leaves", len(leaves) + len(value), "leaves")
+            check_limit("sharing", self._repeated, "path parts that come from shared containers")
+        self._seen.add(identity)
+        self._above.add(identity)
+        if kind is not DICT:
+            self.kinds[path] = kind
+        for key, child in items:
+            if type(key) is not str and type(key) is not int:
+                key = _as_part(key, value, path)
+            if type(child) in _LEAVES:
+                leaves[(*path, key)] = child
+            else:
+                self.walk(child, (*path, key))
+        self._above.remove(identity)
+
+
+def _as_part(key: object, container: Any, path: Path) -> str:
+    text = str.__str__(key) if isinstance(key, str) else repr(key)
+    if isinstance(key, str):
+        return text
+    if text in container:
+        raise Error(f"under {quote_path(path)}, the key {text} and the string {text!r} would become one path.")
+    note(f"Keys of type {type(key).__name__} under {quote_path(path)} became their text.", loss=True)
+    return text

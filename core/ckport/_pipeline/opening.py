@@ -1,0 +1,184 @@
+"""From a path and options to a lazy checkpoint."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from .._errors import Damaged, Error, explaining
+from .._ir.checkpoint import Checkpoint
+from .._notes import note
+from .._plugins.calling import Bound, parse_options, read_options
+from .._plugins.contract import Step
+from .._plugins.registry import FormatEntry
+from .._plugins.specs import split_spec
+from .._storage.location import Location
+from . import record, runs, sniffing
+from .runs import Choice, Run
+
+if TYPE_CHECKING:
+    from .context import Context
+
+
+@dataclass
+class Opened:
+    checkpoint: Checkpoint
+    format: Bound
+    location: Location
+    run: Run | None = None
+    step: Step | None = None
+
+    def files(self) -> list[Location]:
+        """The checkpoint's own files: those that its format lists, or else those that reading it opened."""
+        place = self.location
+        if self.format.has("files"):
+            return list(self.format.call("files", place))
+        home = place if place.is_dir() else place.parent
+        companions = {(home / name)._path for name in self.checkpoint.metadata.companions}
+        inside = home._path.rstrip("/") + "/"
+        paths = [path for path in place._visit.files if path.startswith(inside) and path not in companions]
+        return [home / path.removeprefix(inside) for path in paths]
+
+
+class Source:
+    """What the user named, before a step is chosen."""
+
+    def __init__(self, place: Location, spec: str | None, context: Context) -> None:
+        self.place, self._context = place, context
+        name, words = split_spec(spec or "")
+        entry = None if name is None else context.registry.formats[name]
+        self._options = parse_options(name or "a source's format", words, read_options(entry))
+        self._wanted = None if entry is None else self._bind(entry)
+
+    def run(self) -> Run | None:
+        with explaining("read", self.place, unexpected=Damaged):
+            return self._run_at(self._whole())
+
+    def _run_at(self, place: Location) -> Run | None:
+        return (
+            runs.find_run(place, self._wanted, self._options.get("prefix"), self._context) if place.is_dir() else None
+        )
+
+    def open(self, choice: Choice = None, *, fall_back: bool = True) -> Opened:
+        if isinstance(choice, str) and choice.lstrip("-")[:1].isdigit():
+            with explaining("read", self.place):
+                choice = runs.parse_number(choice)
+        with explaining("read", self.place, unexpected=Damaged):
+            place = self._whole()
+            itself = choice is None and "prefix" not in self._options and self._is_whole(place)
+            run = None if itself else self._run_at(place)
+            if run is not None:
+                return self._open_in(run, choice, fall_back)
+            opened = self._read(place, self._wanted)
+            step = opened.checkpoint.metadata.step
+            if step is None and (step := runs.number_in(place.name)) is not None:
+                opened.checkpoint = opened.checkpoint.with_metadata(step=step)
+            if choice not in (None, "latest", "all", step):
+                raise Error(f"it is one checkpoint, not a run with a step {choice}. Leave out --step.")
+            return opened
+
+    def exactly(self) -> Opened:
+        """The checkpoint at this very place: neither a step in it, nor one that a file there is a part of."""
+        return self._read(self._whole() if not self.place.exists() else self.place, self._wanted)
+
+    def _whole(self) -> Location:
+        return sniffing.whole_of(self.place, self._wanted and self._wanted.entry, self._context)
+
+    def open_step(self, run: Run, step: Step) -> Opened:
+        wanted = self._wanted
+        if run.format is not None:
+            wanted = self._bind(run.format)
+        elif wanted is not None and not self._options.keys() - {"prefix", "record"}:
+            # A library may have changed its files' format in the middle of a run.
+            with explaining("read", step.location):
+                found = sniffing.identify(step.location, self._context)
+            if found is not None and found[0].name not in (wanted.entry.name, wanted.entry.refines):
+                wanted = None
+        opened = self._read(step.location, wanted)
+        if step.number is not None:
+            opened.checkpoint = opened.checkpoint.with_metadata(step=step.number)
+        return dataclasses.replace(opened, run=run, step=step)
+
+    def _open_in(self, run: Run, choice: Choice, fall_back: bool) -> Opened:
+        by_number = choice is not None and not isinstance(choice, str)
+        failures: list[Damaged] = []
+        for step in run.candidates(choice):
+            try:
+                opened = self.open_step(run, step)
+            except Damaged as error:
+                if choice not in (None, "latest") or not fall_back:
+                    raise
+                failures.append(error)
+                continue
+            if not by_number or opened.checkpoint.metadata.step == choice:
+                for failure in failures:
+                    note(f"Falling back to {step.location}, because ckport {failure}", loss=True)
+                return opened
+        raise failures[0] if failures else run.lacks(choice)
+
+    def _is_whole(self, place: Location) -> bool:
+        if not place.is_dir():
+            return True
+        if self._wanted is None:
+            return sniffing.identify(place, self._context) is not None
+        return self._wanted.entry.refines is None and sniffing.claims(self._wanted.entry, place, self._context)
+
+    def _bind(self, entry: FormatEntry) -> Bound:
+        return Bound(entry, {**self._options, "context": self._context})
+
+    def _read(self, place: Location, wanted: Bound | None) -> Opened:
+        context = self._context
+        with explaining("read", place, unexpected=Damaged):
+            if not place.exists():
+                raise sniffing.unknown(place, context)
+            if wanted is not None:
+                return read(place, wanted, context)
+            found = sniffing.identify(place, context)
+            if found is None:
+                raise sniffing.unknown(place, context)
+            opened = _parse(found[1]._fresh(), self._bind(found[0]), None)
+            while better := sniffing.refinement(opened.format.entry, opened.location, opened.checkpoint, context):
+                opened = _parse(opened.location, self._bind(better), opened.checkpoint)
+            return opened
+
+
+def read(place: Location, wanted: Bound, context: Context) -> Opened:
+    """Read one checkpoint in a given format, on top of the formats that it refines."""
+    entry = wanted.entry
+    if entry.refines is not None:
+        shared = {name: value for name, value in wanted.values.items() if name in ("context", "record", _AS_STORED)}
+        base = read(place, Bound(context.registry.formats[entry.refines], shared), context)
+        return _parse(base.location, wanted, base.checkpoint)
+    while not sniffing.claims(entry, place, context) and place.decompressed is not place:
+        place = place.decompressed
+    if place.is_file() and not place.head:
+        raise sniffing.unknown(place, context)
+    try:
+        return _parse(place._fresh(), wanted, None)
+    except Damaged as error:
+        if sniffing.claims(entry, place, context):
+            raise
+        if other := sniffing.identify(place, context):
+            raise Error(f"it is {other[0]}, not {entry}. Leave out --from.") from error
+        raise sniffing.unknown(place, context) from error
+
+
+#: A value of `Bound` that leaves the structure record unapplied, for verification.
+_AS_STORED = "as stored"
+
+
+def as_stored(format: Bound) -> Bound:
+    return Bound(format.entry, {**format.values, _AS_STORED: True})
+
+
+def _parse(place: Location, reader: Bound, base: Checkpoint | None) -> Opened:
+    with explaining("read", place, plugin=str(reader), unexpected=Damaged):
+        reader.entry.require()
+        ckpt = reader.call("read", place, base=base)
+        if not isinstance(ckpt, Checkpoint):
+            raise Error(f"{reader} returned a {type(ckpt).__name__}, not a Checkpoint.")
+        if ckpt.metadata.record is not None and _AS_STORED not in reader.values:
+            use = reader.values.get("record", True)
+            ckpt = record.restore(ckpt, str(place)) if use else ckpt.with_metadata(record=None)
+        return Opened(ckpt.with_metadata(source=str(place), format=reader.entry.name), reader, place)

@@ -1,0 +1,141 @@
+"""Telling a checkpoint's format from its content."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+from .._errors import Damaged, Error, some
+from .._ir.checkpoint import Checkpoint
+from .._notes import note
+from .._plugins.calling import Bound
+from .._plugins.registry import FormatEntry
+from .._storage.location import Location
+
+if TYPE_CHECKING:
+    from .context import Context
+
+
+def offering(method: str, context: Context, entries: list[FormatEntry] | None = None) -> Iterator[Bound]:
+    """The formats that have a method. One that does not load is passed over, so that the rest still work."""
+    for entry in context.registry.formats.values() if entries is None else entries:
+        try:
+            if hasattr(entry.plugin, method):
+                yield Bound(entry, {"context": context})
+        except Exception as error:
+            if entry.missing() is None:
+                note(f"The format {error}" if isinstance(error, Error) else f"The format {entry} failed: {error!r}")
+
+
+def ask(candidate: Bound, method: str, place: Location, **supplied: object) -> object:
+    """A format's answer about something that may not be its own. A fault in it must not hide the others' answers."""
+    try:
+        return candidate.call(method, place, **supplied)
+    except Error:
+        raise
+    except Exception as error:
+        note(f"While looking at {place}, {candidate} met {type(error).__name__}: {error}.")
+        return None
+
+
+def whole_of(place: Location, only: FormatEntry | None, context: Context) -> Location:
+    """The checkpoint that a side file, a shard or a bare prefix belongs to; otherwise `place` itself."""
+    entries, absent = list(context.registry.formats.values()) if only is None else [only], not place.exists()
+    entries = [e for e in entries if e.parts and (absent or any(fnmatchcase(place.name, glob) for glob in e.parts))]
+    for candidate in offering("locate", context, entries):
+        if isinstance(found := ask(candidate, "locate", place), Location):
+            return found
+    return place
+
+
+def claims(entry: FormatEntry, place: Location, context: Context) -> bool:
+    is_file = place.is_file()
+    if is_file and entry.magic and not place.head.startswith(entry.magic):
+        return False
+    for candidate in offering("sniff", context, [entry]):
+        return bool(ask(candidate, "sniff", place))
+    return bool(is_file and entry.magic) or (not entry.magic and _has_suffix(entry, place))
+
+
+def identify(place: Location, context: Context) -> tuple[FormatEntry, Location] | None:
+    """The format that parses `place`, and `place` with any compression taken off that the format does not want."""
+    bases = [entry for entry in context.registry.formats.values() if entry.refines is None]
+    damage: Damaged | None = None
+    view = place
+    for _ in range(3):  # a gzipped copy of a gzipped file is two layers
+        claimants = []
+        for entry in bases:
+            try:
+                claimants += [entry] if claims(entry, view, context) else []
+            except Damaged as error:
+                damage = error
+        if claimants:
+            return one_of(claimants, place), view
+        if view.decompressed is view:
+            break
+        view = view.decompressed
+    if damage is not None:
+        raise damage
+    return None
+
+
+def is_checkpoint(place: Location, context: Context) -> bool:
+    try:
+        return identify(place, context) is not None
+    except Error:
+        return False
+
+
+def refinement(base: FormatEntry, place: Location, tree: Checkpoint, context: Context) -> FormatEntry | None:
+    """The format that recognises what `base` has parsed as its own."""
+    entries = [entry for entry in context.registry.formats.values() if entry.refines == base.name]
+    claimants = [each.entry for each in offering("sniff", context, entries) if ask(each, "sniff", place, base=tree)]
+    return one_of(claimants, place) if claimants else None
+
+
+def one_of(claimants: list[FormatEntry], place: Location) -> FormatEntry:
+    if len(claimants) > 1:
+        claimants = [entry for entry in claimants if _has_suffix(entry, place)] or claimants
+    if len(claimants) > 1:
+        raise Error(f"it could be {' or '.join(map(str, claimants))}. Choose one with --from.")
+    return claimants[0]
+
+
+def _has_suffix(entry: FormatEntry, place: Location) -> bool:
+    return place.name.lower().endswith(tuple(entry.suffixes))
+
+
+def unknown(place: Location, context: Context) -> Error:
+    """Why no format takes `place`, as exactly as can be told."""
+    if not place.exists():
+        return Error("there is no such file or directory.")
+    if place.is_dir():
+        inside = [name for name in place.names()[:50] if is_checkpoint(place / name, context)]
+        return Damaged(
+            "the directory is not a checkpoint, and holds no finished steps such as checkpoint_10, 10/ or step-10.* "
+            "and no run that a format knows. "
+            + (f"Name one of {some(inside)}." if inside else f"It holds {some(place.names(), 5) or 'nothing'}.")
+        )
+    head = place.decompressed.head
+    for pattern, what in _IMPOSTORS:
+        if re.match(pattern, head, re.DOTALL | re.IGNORECASE):
+            return Damaged(what)
+    named = [e for e in context.registry.formats.values() if _has_suffix(e, place) and e.refines is None]
+    if named:
+        return Damaged(f"it is named like {named[0]} but starts with {head[:8]!r}, and no other format knows it")
+    return Damaged(f"no format knows a file that starts with {head[:8]!r}. `ckport plugins` lists the formats.")
+
+
+_IMPOSTORS = [
+    (rb"\Z", "the file is empty"),
+    (rb"version https://git-lfs", "it is a Git LFS pointer, not the data. Fetch that with `git lfs pull`."),
+    (rb"(\.\./)*(\.git)?/annex/objects/", "it is a git-annex pointer, not the data. Fetch that with `git annex get`."),
+    (
+        rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)",
+        "it is an HTML or XML page, such as a server's error or login page. Download the checkpoint again.",
+    ),
+    (rb".{257}ustar", "it is a tar archive. Unpack it, and name the checkpoint inside."),
+    (rb"PK(\x03\x04|\x05\x06)", "it is a zip archive of other files. Unpack it, and name the checkpoint inside."),
+]

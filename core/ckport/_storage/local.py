@@ -1,0 +1,262 @@
+"""The local disk. Each call that only Linux or POSIX has comes with a fallback."""
+
+import errno
+import os
+import stat as modes
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from .._errors import Error
+from .._ir.data import CHUNK
+from .store import Stat
+
+try:
+    import fcntl
+except ImportError:
+    fcntl = None  # type: ignore[assignment]
+
+_BINARY = getattr(os, "O_BINARY", 0)
+_UNSUPPORTED = (errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL, errno.ENOLCK, errno.EBADF)
+_IDLE = 24 * 3600  # without file locks, a staging directory this old counts as abandoned
+_SEEKING = threading.Lock()
+
+
+def _pread(fd: int, size: int, offset: int) -> bytes:
+    if hasattr(os, "pread"):
+        return os.pread(fd, size, offset)
+    with _SEEKING:
+        os.lseek(fd, offset, os.SEEK_SET)
+        return os.read(fd, size)
+
+
+def _pwrite(fd: int, chunk: bytes | bytearray, offset: int) -> int:
+    if hasattr(os, "pwrite"):
+        return os.pwrite(fd, chunk, offset)
+    with _SEEKING:
+        os.lseek(fd, offset, os.SEEK_SET)
+        return os.write(fd, chunk)
+
+
+def _stat(found: os.stat_result) -> Stat:
+    return Stat(modes.S_ISDIR(found.st_mode), found.st_size, f"{found.st_ino}:{found.st_mtime_ns}")
+
+
+class _Reader:
+    """Keeps its descriptor from the second read on, while few are kept; a checkpoint may have 100,000 files."""
+
+    __slots__ = ("_fd", "_path", "_reads", "_stat")
+    stride = CHUNK
+    _kept: set[int] = set()  # noqa: RUF012
+    _MOST_KEPT = 64
+
+    def __init__(self, path: str, stat: Stat) -> None:
+        self._path, self._stat, self._reads = path, stat, 0
+        self._fd: int | None = None
+
+    def pread(self, offset: int, size: int) -> bytes:
+        try:
+            if self._fd is not None:
+                return self._read(self._fd, offset, size)
+            fd = os.open(self._path, os.O_RDONLY | _BINARY)
+            try:
+                if _stat(os.fstat(fd)) != self._stat:
+                    raise changed(self._path)
+                return self._read(fd, offset, size)
+            finally:
+                self._keep_or_close(fd)
+        except OSError as error:
+            raise Error(f"cannot read {self._path}: {error.strerror}.") from error
+
+    def _read(self, fd: int, offset: int, size: int) -> bytes:
+        chunk = _pread(fd, size, offset)
+        while len(chunk) < size:
+            more = _pread(fd, size - len(chunk), offset + len(chunk))
+            if not more:
+                raise changed(self._path)
+            chunk += more
+        return chunk
+
+    def _keep_or_close(self, fd: int) -> None:
+        with _SEEKING:
+            self._reads += 1
+            if self._fd is None and self._reads > 1 and len(self._kept) < self._MOST_KEPT:
+                self._fd = fd
+                self._kept.add(fd)
+                return
+        os.close(fd)
+
+    def close(self) -> None:
+        fd, self._fd, self._reads = self._fd, None, 0
+        if fd is not None:
+            self._kept.discard(fd)
+            os.close(fd)
+
+    __del__ = close
+
+
+def changed(name: str) -> Error:
+    return Error(f"{name} changed while it was being read. Try again when nothing writes to it.")
+
+
+class _Writer:
+    seekable = True
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+
+    def reserve(self, offset: int, size: int) -> None:
+        # Threads that extend a file wait for each other; threads that fill reserved space do not.
+        try:
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(self._fd, offset, size)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+
+    def pwrite(self, offset: int, chunk: bytes | bytearray) -> None:
+        while (done := _pwrite(self._fd, chunk, offset)) < len(chunk):
+            chunk, offset = chunk[done:], offset + done
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+    def abort(self) -> None:
+        with suppress(OSError):
+            self.close()
+
+
+@contextmanager
+def _flock(directory: str, *, wait: bool = True) -> Iterator[bool]:
+    """Lock a directory itself, so that no lock file is left behind. Yields False where there are no locks."""
+    if fcntl is None:
+        yield False
+        return
+    fd = os.open(directory, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            locked = True
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            locked = False
+        yield locked
+    finally:
+        os.close(fd)
+
+
+class LocalStore:
+    is_local = True
+
+    def url(self, path: str) -> str:
+        return path
+
+    def stat(self, path: str) -> Stat | None:
+        try:
+            found = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if not modes.S_ISREG(found.st_mode) and not modes.S_ISDIR(found.st_mode):
+            raise Error(f"{path} is a pipe, socket or device. ckport needs a file that it can seek in.")
+        return _stat(found)
+
+    def list(self, path: str) -> dict[str, bool]:
+        try:
+            with os.scandir(path) as entries:
+                # A dangling link counts as absent, as it does for `stat`.
+                return {e.name: e.is_dir() for e in entries if not e.is_symlink() or os.path.exists(e.path)}
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+
+    def open(self, path: str, stat: Stat) -> _Reader:
+        return _Reader(path, stat)
+
+    def create(self, path: str) -> _Writer:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY
+        try:
+            return _Writer(os.open(path, flags, 0o666))
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            return _Writer(os.open(path, flags, 0o666))
+
+    def move(self, source: str, target: str) -> None:
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        os.replace(source, target)
+
+    def remove(self, path: str) -> None:
+        if os.path.isdir(path) and not os.path.islink(path):
+            for name in os.listdir(path):
+                self.remove(f"{path}/{name}")
+            os.rmdir(path)
+        else:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                os.unlink(path)
+
+    def remove_if_empty(self, path: str) -> bool:
+        with suppress(OSError):
+            os.rmdir(path)
+            return True
+        return False
+
+    def sync(self, path: str) -> None:
+        if os.name == "nt" and os.path.isdir(path):
+            return
+        fd = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+        finally:
+            os.close(fd)
+
+    @contextmanager
+    def lock(self, directory: str) -> Iterator[None]:
+        while True:
+            os.makedirs(directory, exist_ok=True)
+            with _flock(directory):
+                if os.path.isdir(directory):  # a writer that failed may have removed it meanwhile
+                    yield
+                    return
+
+    @contextmanager
+    def claim(self, directory: str) -> Iterator[None]:
+        os.mkdir(directory)
+        with _flock(directory):  # the kernel lets go when the process dies, however it dies
+            yield
+
+    def is_abandoned(self, directory: str) -> bool:
+        try:
+            found = os.lstat(directory)
+            if not modes.S_ISDIR(found.st_mode) or (hasattr(os, "geteuid") and found.st_uid != os.geteuid()):
+                return False
+            with _flock(directory, wait=False) as locked:
+                return locked or time.time() - found.st_mtime > _IDLE
+        except (BlockingIOError, FileNotFoundError):
+            return False
+
+
+LOCAL = LocalStore()
+
+
+def exchange(first: str, second: str) -> bool:
+    """Swap two names in one step. False where the system cannot."""
+    import ctypes
+
+    if os.name != "posix":
+        return False
+    libc, names = ctypes.CDLL(None, use_errno=True), (os.fsencode(first), os.fsencode(second))
+    here, swap = -100, 2  # AT_FDCWD; RENAME_EXCHANGE on Linux and RENAME_SWAP on macOS
+    if hasattr(libc, "renameat2"):
+        failed = libc.renameat2(here, names[0], here, names[1], swap)
+    elif hasattr(libc, "renamex_np"):
+        failed = libc.renamex_np(*names, swap)
+    else:
+        return False
+    if failed and (code := ctypes.get_errno()) not in _UNSUPPORTED:
+        raise OSError(code, os.strerror(code), second)
+    return not failed

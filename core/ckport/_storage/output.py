@@ -1,0 +1,161 @@
+"""The copy path: every writer's bytes go through here, in bounded chunks, on every core."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+from zlib_ng.zlib_ng import crc32
+
+from .._errors import Error
+from .._ir.data import CHUNK, Access, Data, combined, pieces
+from .._ir.tensor import Tensor
+from .._workers import Workers
+from .store import Sink
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+SMALL = CHUNK // 2  # below this, handing over to a thread costs more than the copy
+
+
+class Checksums:
+    """The CRC-32 of tensors, noted as they stream by, so that neither zip nor verification reads a source twice."""
+
+    def __init__(self, workers: Workers, advance: Callable[[int], object]) -> None:
+        self.workers, self.advance = workers, advance
+        self._whole: dict[Tensor, int] = {}
+        self._parts: dict[Tensor, dict[int, tuple[int, int]]] = {}
+
+    def read(self, tensor: Tensor) -> bytes:
+        """A small tensor's bytes."""
+        try:
+            chunk = tensor.data.read()
+        except Error as error:
+            error._tensor = tensor
+            raise
+        self._whole[tensor] = crc32(chunk)
+        self.advance(len(chunk))
+        return chunk
+
+    def pour(self, tensor: Tensor, start: int, stop: int, write: Callable[[bytes], object]) -> None:
+        def passing(chunk: bytes) -> None:
+            if self.workers.stopping:
+                raise InterruptedError
+            write(chunk)
+            self.advance(len(chunk))
+
+        try:
+            self._parts.setdefault(tensor, {})[start] = stop, tensor.data._pour(start, stop, passing)
+        except Error as error:
+            error._tensor = tensor
+            raise
+
+    def start(self, tensor: Tensor) -> None:
+        """Begin to read a tensor only for its checksum."""
+        if tensor.nbytes < SMALL:
+            self.read(tensor)
+        else:
+            for start, stop in pieces(tensor.data, 0, tensor.nbytes):
+                self.workers.submit(self.pour, tensor, start, stop, len)
+
+    def __getitem__(self, tensor: Tensor) -> int:
+        if tensor not in self._whole:
+            self.workers.wait()
+            if combined(self._parts.get(tensor, {}), tensor.nbytes) is None:
+                self.pour(tensor, 0, tensor.nbytes, len)  # its writer did not use `write_tensor`
+            self._whole[tensor] = combined(self._parts.get(tensor, {}), tensor.nbytes) or 0
+        return self._whole[tensor]
+
+
+class Output:
+    """A file being written. Use it in a `with` block; large tensors may still be streaming when the block ends."""
+
+    def __init__(self, sink: Sink, checksums: Checksums) -> None:
+        self._sink, self._checksums = sink, checksums
+        self._buffer, self._offset = bytearray(), 0
+        self._jobs: list[Future[Any]] = []
+        self._holes: list[tuple[int, int, Callable[[], bytes]]] = []
+
+    def tell(self) -> int:
+        """The number of bytes written so far, before any compression."""
+        return self._offset + len(self._buffer)
+
+    def write(self, content: bytes | Data) -> None:
+        """Append bytes, such as a header or a companion file."""
+        if isinstance(content, Data):
+            for chunk in content.chunks():
+                self.write(chunk)
+            return
+        self._buffer += content
+        if len(self._buffer) >= CHUNK:
+            self._flush()
+
+    def write_tensor(self, tensor: Tensor, start: int = 0, stop: int | None = None) -> None:
+        """Append a tensor's bytes, or those from `start` to `stop`."""
+        data, checksums = tensor.data, self._checksums
+        if data.size < SMALL:
+            self.write(checksums.read(tensor)[start:stop])
+            return
+        stop = data._bound(start, stop)
+        if not self._sink.seekable or data._access() is Access.WHOLE:  # one tensor in memory at a time
+            checksums.pour(tensor, start, stop, self.write)
+        elif stop > start:
+            shift = self._skip(stop - start) - start
+            self._sink.reserve(shift + start, stop - start)
+            for low, high in pieces(data, start, stop):
+                self._jobs.append(checksums.workers.submit(checksums.pour, tensor, low, high, self._at(shift + low)))
+
+    def crc32(self, tensor: Tensor) -> int:
+        """The CRC-32 of a tensor that has been written. It waits for the copy, so call it through `write_later`."""
+        return self._checksums[tensor]
+
+    def write_later(self, size: int, make: Callable[[], bytes]) -> None:
+        """Append the `size` bytes that `make` returns once the tensors before them have been copied."""
+        if self._jobs:
+            self._holes.append((self._skip(size), size, make))
+        else:
+            self.write(_exactly(size, make()))
+
+    def _at(self, offset: int) -> Callable[[bytes], None]:
+        def write(chunk: bytes) -> None:
+            nonlocal offset
+            self._sink.pwrite(offset, chunk)
+            offset += len(chunk)
+
+        return write
+
+    def _flush(self) -> None:
+        if self._buffer:
+            self._sink.pwrite(self._offset, self._buffer)
+            self._offset, self._buffer = self.tell(), bytearray()
+
+    def _skip(self, size: int) -> int:
+        self._flush()
+        self._offset += size
+        return self._offset - size
+
+    def _close_after_jobs(self) -> None:
+        for job in self._jobs:  # they were queued earlier, so they are running or done
+            job.result()
+        self._sink.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure is not None:
+            return  # the staging place stops the threads, and only then closes the file
+        self._flush()
+        for offset, size, make in self._holes:
+            self._sink.pwrite(offset, _exactly(size, make()))
+        if self._jobs or not self._sink.seekable:
+            self._checksums.workers.submit(self._close_after_jobs)
+        else:
+            self._sink.close()
+
+
+def _exactly(size: int, content: bytes) -> bytes:
+    if len(content) != size:
+        raise Error(f"write_later was promised {size} bytes and given {len(content)}.")
+    return content

@@ -1,0 +1,126 @@
+"""ckport inspect"""
+
+import math
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from .._errors import Error, explaining
+from .._ir.checkpoint import Checkpoint, naming_tensors
+from .._ir.tensor import Tensor
+from .._ir.tree import Empty, Opaque
+from .._pipeline.opening import Opened
+from .._plugins.registry import Registry
+from .._workers import Workers
+from . import options
+from .outline import outline
+from .terminal import counted, show, show_json, size
+
+
+def configure(parser: ArgumentParser) -> None:
+    options.add_source(parser)
+    parser.add_argument("--hash", action="store_true", help="add each tensor's SHA-256")
+    parser.add_argument("--all", action="store_true", help="do not fold repeats")
+
+
+def run(arguments: Namespace, registry: Registry) -> int:
+    reading = options.reading(arguments, registry)
+    with reading.context() as context:
+        opened, ckpt = reading.open(context)
+        with explaining("read", opened.location), naming_tensors(ckpt):
+            facts = _measure(ckpt, [_hash] * arguments.hash)
+            context._check_unchanged()
+    if arguments.json:
+        show_json(_as_json(opened, ckpt, facts))
+    else:
+        remarks = {tensor: " ".join(f"{key}={value}" for key, value in each.items()) for tensor, each in facts.items()}
+        show([*_heading(opened, ckpt), *outline(ckpt, remarks, fold=not arguments.all), _totals(ckpt)])
+    return 0
+
+
+def _hash(tensor: Tensor) -> dict[str, Any]:
+    import hashlib
+
+    digest = hashlib.sha256()
+    for chunk in tensor.data.chunks():
+        digest.update(chunk)
+    return {"sha256": digest.hexdigest()}
+
+
+def _measure(ckpt: Checkpoint, measures: list[Any]) -> dict[Tensor, dict[str, Any]]:
+    facts: dict[Tensor, dict[str, Any]] = {tensor: {} for tensor in ckpt.tensors.values()} if measures else {}
+
+    def measure(tensor: Tensor) -> None:
+        try:
+            for each in measures:
+                facts[tensor] |= each(tensor)
+        except Error as error:
+            error._tensor = tensor
+            raise
+
+    with Workers() as workers:
+        for tensor in facts:
+            workers.submit(measure, tensor)
+    return facts
+
+
+def _steps(opened: Opened) -> list[dict[str, Any]]:
+    steps = opened.run.steps if opened.run else []
+    return [{"step": step.number, "label": step.label, "path": str(step.location)} for step in steps]
+
+
+def _heading(opened: Opened, ckpt: Checkpoint) -> list[str]:
+    metadata = ckpt.metadata
+    facts = {"layout": metadata.layout, "step": metadata.step, **metadata.details}
+    said = [f"{key.replace('_', ' ')} {value}" for key, value in facts.items() if value is not None]
+    lines = [f"{opened.location}: {', '.join([opened.format.entry.name, *said])}"]
+    if opened.run is not None:
+        names = [
+            " ".join(str(each) for each in (step.label, step.number) if each is not None) or step.location.name
+            for step in opened.run.steps
+        ]
+        lines.append(f"steps: {', '.join(names)}")
+    return lines
+
+
+def _totals(ckpt: Checkpoint) -> str:
+    distinct = set(ckpt.tensors.values())
+    elements = sum(math.prod(tensor.shape) for tensor in distinct)
+    tied = f" ({len(ckpt.tensors) - len(distinct):,} tied)" * (len(distinct) < len(ckpt.tensors))
+    total = size(sum(tensor.nbytes for tensor in distinct))
+    return f"{counted(len(ckpt.tensors), 'tensor')}{tied}, {counted(elements, 'element')}, {total}"
+
+
+def _as_json(opened: Opened, ckpt: Checkpoint, facts: dict[Tensor, dict[str, Any]]) -> dict[str, Any]:
+    metadata = ckpt.metadata
+    found: dict[str, list[Any]] = {"tensors": [], "scalars": [], "empty": [], "opaque": []}
+    for path, leaf in ckpt.items():
+        if isinstance(leaf, Tensor):
+            measured = {key: _plain(value) for key, value in facts.get(leaf, {}).items()}
+            found["tensors"].append({"path": path, "dtype": leaf.dtype, "shape": leaf.shape, **measured})
+        elif isinstance(leaf, Empty):
+            found["empty"].append(path)
+        elif isinstance(leaf, Opaque):
+            found["opaque"].append({"path": path, "label": leaf.label})
+        else:
+            found["scalars"].append({"path": path, "value": _plain(leaf)})
+    return {
+        "format": opened.format.entry.name,
+        "step": metadata.step,
+        "layout": metadata.layout,
+        "steps": _steps(opened),
+        "details": dict(metadata.details),
+        "attributes": dict(metadata.attributes),
+        "companions": list(metadata.companions),
+        **found,
+    }
+
+
+def _plain(value: Any) -> Any:
+    """A value as JSON can hold it."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if isinstance(value, complex):
+        return {"real": _plain(value.real), "imag": _plain(value.imag)}
+    if isinstance(value, int) and value.bit_length() > 4096:
+        return {"int": hex(value)}
+    return {"bytes": value.hex()} if isinstance(value, bytes) else value

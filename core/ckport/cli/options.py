@@ -1,0 +1,47 @@
+"""The options that several commands share."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from .._errors import Error, explaining
+from .._pipeline.converting import Reading
+from .._plugins.registry import Registry
+from .._storage.location import Location, Place
+
+
+def add_source(parser: ArgumentParser, name: str = "SRC", steps: str = "N|latest|best") -> None:
+    parser.add_argument("src", metavar=name, help="a checkpoint or a run directory, by path or URL")
+    add = parser.add_argument
+    add("-t", "--transform", action="append", default=[], metavar="SPEC", help="apply this, as in 'cast bfloat16'")
+    add("--from", dest="src_format", metavar="SPEC", help="its format and options; by default, sniffed")
+    add("--step", metavar=steps, help="the step of a run directory; by default, the latest")
+    add("--src-option", action="append", default=[], metavar="KEY=VALUE", help="a storage option for its URL")
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def reading(arguments: Namespace, registry: Registry, like: Any = None) -> Reading:
+    return Reading(
+        src=place(arguments.src, arguments.src_option, registry),
+        format=arguments.src_format,
+        step=arguments.step,
+        transforms=arguments.transform,
+        like=like,
+        registry=registry,
+    )
+
+
+def place(text: str, options: list[str], registry: Registry) -> Place:
+    """A path, with its storage options. A value is JSON if it can be, and otherwise text."""
+    if not options:
+        return text
+    parsed = {}
+    for key, equals, value in (option.partition("=") for option in options):
+        if not equals:
+            raise Error("a storage option is written KEY=VALUE.")
+        try:
+            parsed[key] = json.loads(value)
+        except ValueError:
+            parsed[key] = value
+    with explaining("reach", f"{text.partition('://')[0]}://"):
+        return Location(text, parsed, registry=registry)

@@ -1,0 +1,249 @@
+"""What every format must do."""
+
+import math
+import os
+import random
+import shutil
+import tempfile
+import tracemalloc
+import warnings
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import strategies as st
+
+from .. import _api as api
+from .._errors import Error
+from .._ir.checkpoint import Checkpoint
+from .._ir.data import Data
+from .._ir.tensor import Tensor
+from .._notes import collecting
+from .._pipeline import sniffing
+from .._pipeline.context import Context
+from .._pipeline.lowering import lower
+from .._pipeline.report import Report
+from .._plugins.calling import holds_of
+from .._plugins.registry import FormatEntry, Registry
+from .._storage.local import LocalStore
+from .._storage.location import Location, Visit
+from .._storage.store import Stat
+from ._compare import difference
+from ._strategies import checkpoints
+
+_LARGE = 1 << 25
+
+
+def _floats(*shape: int) -> Tensor:
+    count = math.prod(shape)
+    return Tensor("float32", shape, Data.of(random.Random(count).randbytes(4 * count)))
+
+
+class _CountingStore(LocalStore):
+    """The local disk, counting the bytes that are read from it."""
+
+    count = 0
+
+    def open(self, path: str, stat: Stat) -> Any:
+        store, file = self, super().open(path, stat)
+
+        class Counting:
+            stride, close = file.stride, staticmethod(file.close)
+
+            def pread(self, offset: int, size: int) -> bytes:
+                store.count += size
+                return file.pread(offset, size)
+
+        return Counting()
+
+
+class FormatContract:
+    """Subclass this as `TestSomething`, and set `format`. A format that only reads overrides `write`."""
+
+    #: The format's name.
+    format: str
+    #: Options to write it with, such as "step=1".
+    options = ""
+    #: Plugins to load beside the installed ones.
+    plugins: Sequence[object] = ()
+    #: Whether opening leaves tensors in the file. It cannot where the whole file is compressed.
+    lazy = True
+
+    def shape(self, tree: dict[Any, Any]) -> Any:
+        """Put a generated tree inside the one that the format needs, if it holds only a certain kind."""
+        return tree
+
+    def checkpoints(self) -> st.SearchStrategy[Checkpoint]:
+        """The trees to try: by default, any whose tensors the format's `holds` allows."""
+        return checkpoints(holds_of(self._entry))
+
+    def write(self, ckpt: Checkpoint, target: str) -> Report | None:
+        return api.save(ckpt, target, format=f"{self.format} {self.options}", registry=self._registry)
+
+    def test_gives_back_what_it_was_given(self, tmp_path: Path) -> None:
+        @settings(
+            max_examples=40, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+        )
+        @given(self.checkpoints())
+        def round_trip(generated: Checkpoint) -> None:
+            ckpt = Checkpoint.from_tree(self.shape(generated.to_nodes()))
+            with collecting():
+                try:
+                    native = lower(ckpt, holds_of(self._entry), self.format, {})
+                except Error:  # names that clash, which the core refuses for any format
+                    assume(False)
+            target, report = self._written(ckpt, tempfile.mkdtemp(dir=tmp_path))
+            found = self._open(target)
+            whole = report is not None and not report.losses
+            problem = difference(found, ckpt) if whole else self._difference_as_stored(found, ckpt, native)
+            assert problem is None, (
+                f"after a round trip, {problem}. Mend `read` or `write`, or declare less in `holds`."
+            )
+
+        round_trip()
+
+    def test_is_told_by_its_content(self, tmp_path: Path) -> None:
+        target, _ = self._written(self._example(), tmp_path)
+        try:
+            found = api.open(target, registry=self._registry).metadata.format
+        except Error as error:
+            found = str(error)
+        assert found == self.format, f"its own file is not recognised ({found}). Mend `magic` or `sniff`."
+
+    def test_claims_nothing_else(self, tmp_path: Path) -> None:
+        (tmp_path / "noise").write_bytes(random.Random(0).randbytes(2000))
+        (tmp_path / "notes.txt").write_text("Nothing to see here.\n")
+        (tmp_path / "hollow").mkdir()
+        for other in self._registry.formats.values():
+            if other.writes and other.suffixes and other.refines is None and other is not self._entry:
+                try:
+                    api.save(
+                        {"w": _floats(3, 2)}, tmp_path / f"{other.name}{other.suffixes[0]}", registry=self._registry
+                    )
+                except Error:
+                    continue  # it holds another kind of tree
+        for place in sorted(tmp_path.iterdir()):
+            if self._entry.refines is None:
+                claimed = sniffing.claims(self._entry, Location(place), Context(self._registry))
+            else:
+                claimed = (
+                    place.suffix not in ("", ".txt")
+                    and api.open(place, registry=self._registry).metadata.format == self.format
+                )
+            assert not claimed, f"it claims {place.name}, which is not its own. Give it a `magic`, or narrow `sniff`."
+
+    def test_opens_without_reading_tensors(self, tmp_path: Path) -> None:
+        target, _ = self._written(self._example(rows=2048), tmp_path)
+        place, store = Location(target), _CountingStore()
+        place._visit = Visit(store)
+        api.open(place, format=self.format, registry=self._registry)
+        assert not self.lazy or store.count < 1 << 19, (
+            f"opening read {store.count:,} bytes, though headers are few. Make each tensor with `Tensor.from_range`."
+        )
+
+    def test_writes_in_constant_memory(self, tmp_path: Path) -> None:
+        block = random.Random(0).randbytes(1 << 16)
+        large = Tensor("float32", (_LARGE // 4,), Data.stream(_LARGE, lambda: [block] * (_LARGE // len(block))))
+        self._written(self._example(), tmp_path / "first")  # imports do not count
+        tracemalloc.start()
+        try:
+            _, report = self._written(Checkpoint.from_tree(self.shape({"w": large})), tmp_path)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        assert report is None or peak < _LARGE // 2, f"writing held {peak:,} bytes. Pass tensors to `out.write_tensor`."
+
+    def test_writes_the_same_bytes_each_time(self, tmp_path: Path) -> None:
+        contents = []
+        for directory in (tmp_path / "a", tmp_path / "b"):
+            _, report = self._written(self._example(), directory)
+            contents.append({file.relative_to(directory): file.read_bytes() for file in _files(directory)})
+        assert report is None or contents[0] == contents[1], "two writes differ. Leave out times and random names."
+
+    def test_a_cut_file_is_an_error_or_the_right_data(self, tmp_path: Path) -> None:
+        target, _ = self._written(self._example(), tmp_path / "whole")
+        whole = self._open(target)
+        cut = shutil.copytree(tmp_path / "whole", tmp_path / "cut")
+        for file in _files(cut):
+            content = file.read_bytes()
+            for length in sorted({len(content) * n // 12 for n in range(12)} | {max(len(content) - 1, 0)}):
+                file.write_bytes(content[:length])
+                try:
+                    with collecting() as notes:
+                        problem = difference(self._open(str(cut / os.path.basename(target))), whole, structure=False)
+                except Error:
+                    continue
+                assert problem is None or any(notes.values()), (
+                    f"with {file.name} cut to {length} bytes, {problem}, and no error says so. "
+                    "Raise `ckport.Damaged` when a header promises more than is there."
+                )
+            file.write_bytes(content)
+
+    def test_a_failed_write_leaves_nothing(self, tmp_path: Path) -> None:
+        def failing() -> Iterator[bytes]:
+            yield bytes(8)
+            raise Error("the source failed")
+
+        ckpt = Checkpoint.from_tree(
+            self.shape({"a": _floats(2), "b": Tensor("float32", (4,), Data.stream(16, failing))})
+        )
+        try:
+            self.write(ckpt, self._target(tmp_path))
+        except Error:
+            left = os.listdir(tmp_path)
+        else:
+            raise AssertionError("a tensor that fails was written without an error. Let errors pass through `write`.")
+        assert not left, f"a failed write left {left}. Create files only with `target.create()`."
+
+    def test_works_on_a_url(self, tmp_path: Path) -> None:
+        local, report = self._written(self._example(), tmp_path)
+        if report is not None:
+            remote, _ = self._written(self._example(), f"memory://{os.urandom(8).hex()}")
+            problem = difference(self._open(remote), self._open(local))
+            assert problem is None, f"on a URL, {problem}. Do all I/O through `Location`."
+
+    @cached_property
+    def _registry(self) -> Registry:
+        return Registry(self.plugins)
+
+    @property
+    def _entry(self) -> FormatEntry:
+        return self._registry.formats[self.format]
+
+    def _example(self, rows: int = 5) -> Checkpoint:
+        return Checkpoint.from_tree(
+            self.shape({"kernel": _floats(rows, 256 if rows > 5 else 3), "bias": _floats(rows)})
+        )
+
+    def _target(self, directory: object) -> str:
+        return f"{directory}/example{''.join(self._entry.suffixes[:1])}"
+
+    def _written(self, ckpt: Checkpoint, directory: object) -> tuple[str, Report | None]:
+        target = self._target(directory)
+        if "://" not in target:
+            os.makedirs(str(directory), exist_ok=True)
+        try:
+            return target, self.write(ckpt, target)
+        except Error as error:
+            raise AssertionError(f"{error} Mend `write` or `read`, or declare less in `holds`.") from error
+
+    def _open(self, target: str) -> Checkpoint:
+        with warnings.catch_warnings(action="ignore"):
+            return api.open(target, format=self.format, registry=self._registry)
+
+    def _difference_as_stored(self, found: Checkpoint, ckpt: Checkpoint, native: Checkpoint) -> str | None:
+        """Where the format had to change the tree, it must give the changed one, or the original."""
+        sep = holds_of(self._entry).sep
+
+        def named(each: Checkpoint) -> Checkpoint:
+            return each.map_paths(
+                lambda path: tuple(map(str, path)) if sep is None or not path else (sep.join(map(str, path)),)
+            )
+
+        return difference(found, ckpt, structure=False) and difference(named(found), named(native), structure=False)
+
+
+def _files(directory: Path) -> list[Path]:
+    return sorted(file for file in directory.rglob("*") if file.is_file())
