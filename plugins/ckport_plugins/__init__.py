@@ -1,0 +1,1 @@
+"""The built-in plugins. They use nothing that another package could not."""

@@ -1,0 +1,38 @@
+"""The built-in formats."""
+
+from typing import Any
+
+import ckport
+
+from . import pickled_types
+
+
+@ckport.hookimpl
+def ckport_register(registry: ckport.Registry) -> None:
+    def add(name: str, target: str, summary: str, **facts: Any) -> None:
+        registry.add_format(name, f"{__name__}.{target}", summary=summary, **facts)
+
+    sharded = ["*-of-*", "*.index*.json"]
+    add("safetensors", "safetensors:Safetensors", "safetensors files and Hugging Face directories",
+        suffixes=[".safetensors"], parts=sharded)  # fmt: skip
+    add("npz", "npz:Npz", "NumPy archives", suffixes=[".npz"], magic=b"PK")
+    add("npy", "npy:Npy", "one NumPy array", suffixes=[".npy"], magic=b"\x93NUMPY")
+    add("flax", "flax:Flax", "Flax's msgpack", suffixes=[".msgpack"], step_name="checkpoint_{}")
+    add("orbax", "orbax:Orbax", "Orbax directories of every version", suffixes=[".orbax"], parts=["*"], step_name="{}")
+    add("apax", "apax:Apax", "apax model directories", parts=["config.yaml"])
+    add("torch", "torch:Torch", "torch.save files of every version, and Hugging Face directories",
+        suffixes=[".pt", ".pth", ".bin"], parts=sharded)  # fmt: skip
+    add("torch-dcp", "torch_dcp:TorchDcp", "torch.distributed.checkpoint directories",
+        parts=[".metadata", "*.distcp"], writes=False)  # fmt: skip
+    add("alf", "alf:Alf", "ALF runs, with optimizer and replay buffer", refines="torch", parts=["ckpt-*"])
+    pickles = [".pkl", ".pkl.gz", ".pkl.bz2", ".pkl.xz", ".pkl.zst", ".pickle"]
+    add("pickle", "pickle:Pickle", "plain and compressed pickles, never run", suffixes=pickles)
+    add("trax", "trax:Trax", "Trax 1.0 to 1.4", refines="pickle", suffixes=pickles[:2], parts=["*.npy.gz", "*.shard*"])
+    add("trax-trajectories", "trax_trajectories:Trajectories", "directories of Trax's trajectory shards")
+    add("dopamine", "dopamine:Dopamine", "Dopamine's JAX agents", refines="pickle", parts=["*_ckpt.*", "sentinel_*"])
+    add("tensorflow", "tensorflow:TensorFlow", "TensorFlow checkpoints and SavedModel variables", writes=False,
+        parts=["*.data-*-of-*", "*.meta", "checkpoint", "saved_model.pb"], requires=["tensorflow"],
+        extra="tensorflow")  # fmt: skip
+    add("keras", "keras:Keras", "Keras .h5, .weights.h5 and .keras", writes=False, magic=[b"\x89HDF", b"PK"],
+        suffixes=[".h5", ".hdf5", ".keras"], requires=["h5py"], extra="keras")  # fmt: skip
+    pickled_types.register(registry)

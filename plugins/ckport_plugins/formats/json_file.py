@@ -1,0 +1,26 @@
+"""JSON as the indexes and headers of checkpoints hold it."""
+
+import json
+from typing import Any
+
+from ckport import Damaged, Location
+
+
+def parse_json(text: bytes, what: object) -> Any:
+    """Takes any Unicode encoding, with or without a byte order mark. A key given twice is an error."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found = dict(pairs)
+        if len(found) < len(pairs):
+            twice = next(key for key, value in pairs if found.pop(key, found) is found)
+            raise ValueError(f"the key {twice!r} is there twice")
+        return found
+
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except (ValueError, RecursionError) as error:
+        raise Damaged(f"{what} is not valid JSON ({error})") from error
+
+
+def read_json(file: Location) -> Any:
+    return parse_json(file.read(), file)

@@ -1,0 +1,194 @@
+"""Zip archives with lazy members. Public: npz, torch and Keras build on it.
+
+`zipfile` can neither leave a member in the file as a range nor let threads write members side by side.
+"""
+
+import struct
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from zlib_ng import zlib_ng
+
+from ckport import Damaged, Data, Error, Output, Tensor, check_limit
+
+__all__ = ["Archive", "ArchiveWriter", "first_name"]
+
+_LOCAL = struct.Struct("<4sHHHHHIIIHH")
+_CENTRAL = struct.Struct("<4sHHHHHHIIIHHHHHII")
+_END = struct.Struct("<4sHHHHIIH")
+_END64 = struct.Struct("<4sQHHIIQQQQ")
+_LOCATOR = struct.Struct("<4sIQI")
+_WIDE = 0xFFFFFFFF  # stands for a number in the zip64 field
+_STORED, _DEFLATED = 0, 8
+_ENCRYPTED, _DESCRIPTOR, _UTF8 = 0x1, 0x8, 0x800
+_EPOCH = 0x21  # 1980-01-01, the earliest date there is
+_CHUNK = 1 << 19
+
+
+def first_name(head: bytes) -> str:
+    """The name of an archive's first member, from the file's first bytes; empty if it is no archive."""
+    if not head.startswith(b"PK\x03\x04") or len(head) < _LOCAL.size:
+        return ""
+    return head[_LOCAL.size :][: _LOCAL.unpack_from(head)[9]].decode(errors="replace")
+
+
+class _Member(NamedTuple):
+    flags: int
+    method: int
+    crc: int
+    packed: int
+    size: int
+    offset: int
+
+
+class Archive:
+    """An archive's directory. Opening reads nothing else."""
+
+    def __init__(self, data: Data) -> None:
+        self._data = data
+        count, size, self.directory_offset, self.comment = self._find_directory()
+        check_limit("leaves", count, "members")
+        check_limit("header", size, "bytes of directory")
+        self.members = dict(_members(data.read(self.directory_offset, self.directory_offset + size), count))
+        if len(self.members) < count:
+            raise Damaged("two of its members have one name")
+        if sum(member.packed for member in self.members.values()) > data.size:
+            raise Damaged("its members overlap or reach past its end")
+        #: torch can be told to write no checksums, and then all are zero.
+        self._has_checksums = any(member.crc for member in self.members.values())
+
+    def open(self, name: str, *, checked: bool = True) -> Data:
+        """A member's bytes, held against its checksum as they are read."""
+        if name not in self.members:
+            raise Damaged(f"it lacks the member '{name}'")
+        flags, method, _, packed, size, offset = self.members[name]
+        header = _LOCAL.unpack(self._data.read(offset, offset + _LOCAL.size))
+        if header[0] != b"PK\x03\x04" or (method == _STORED and packed != size):
+            raise Damaged(f"the header of its member '{name}' is broken")
+        if flags & _ENCRYPTED or method not in (_STORED, _DEFLATED):
+            raise Error(f"its member '{name}' is encrypted, or compressed by method {method}. Pack it again plainly.")
+        start = offset + _LOCAL.size + header[9] + header[10]
+        data = self._data.slice(start, start + packed)
+        if method == _DEFLATED:
+            check_limit("inflation", size // max(packed, 1), "decompressed bytes for each compressed one")
+            data = Data.stream(size, partial(_inflate, data, name))
+        return self.check(name, data) if checked else data
+
+    def check(self, name: str, rest: Data, before: bytes = b"") -> Data:
+        """`rest` of a member, whose first bytes `before` have been read, with the member's checksum."""
+        if not self._has_checksums:
+            return rest
+        return rest.checked(self.members[name].crc, f"the member '{name}'", seed=zlib_ng.crc32(before))
+
+    def is_stored(self, name: str) -> bool:
+        return self.members[name].method == _STORED
+
+    def _find_directory(self) -> tuple[int, int, int, bytes]:
+        data = self._data
+        for reach in (256, 0xFFFF + _END.size + _LOCATOR.size):  # a comment is rare, and may be long
+            tail = data.read(max(data.size - reach, 0))
+            at = tail.rfind(b"PK\x05\x06", 0, max(len(tail) - _END.size + 4, 0))
+            if at >= _LOCATOR.size or (at >= 0 and len(tail) == data.size):
+                break
+        else:
+            raise Damaged("it is a zip archive that is cut short: the directory at its end is missing")
+        *_, count, size, offset, length = _END.unpack_from(tail, at)
+        comment = tail[at + _END.size :][:length]
+        if len(comment) < length:
+            raise Damaged("it is a zip archive that is cut short")
+        if at >= _LOCATOR.size and tail.startswith(b"PK\x06\x07", at - _LOCATOR.size):
+            place = _LOCATOR.unpack_from(tail, at - _LOCATOR.size)[2]
+            *_, count, size, offset = _END64.unpack(data.read(place, place + _END64.size))
+        return count, size, offset, comment
+
+
+def _members(directory: bytes, count: int) -> Iterator[tuple[str, _Member]]:
+    at = 0
+    try:
+        for _ in range(count):
+            magic, _, _, flags, method, _, _, crc, packed, size, named, extra, comment, _, _, _, offset = (
+                _CENTRAL.unpack_from(directory, at)
+            )
+            if magic != b"PK\x01\x02":
+                raise ValueError
+            at += _CENTRAL.size + named
+            name = directory[at - named : at].decode("utf-8" if flags & _UTF8 else "cp437")
+            if _WIDE in (size, packed, offset):
+                wide = _zip64_numbers(directory[at : at + extra])
+                size, packed, offset = (wide.pop(0) if each == _WIDE else each for each in (size, packed, offset))
+            at += extra + comment
+            yield name, _Member(flags, method, crc, packed, size, offset)
+        if at != len(directory):
+            raise ValueError
+    except (ValueError, IndexError, struct.error) as error:
+        raise Damaged("its zip directory is broken") from error
+
+
+def _zip64_numbers(extra: bytes) -> list[int]:
+    while True:
+        tag, size = struct.unpack_from("<HH", extra)
+        if tag == 1:
+            return list(struct.unpack_from(f"<{size // 8}Q", extra, 4))
+        extra = extra[4 + size :]
+
+
+def _inflate(packed: Data, name: str) -> Iterator[bytes]:
+    inflater = zlib_ng.decompressobj(-15)
+    try:
+        for chunk in packed.chunks():
+            while chunk and not inflater.eof:
+                yield inflater.decompress(chunk, _CHUNK)
+                chunk = inflater.unconsumed_tail
+        yield inflater.flush()
+    except zlib_ng.error as error:
+        raise Damaged(f"its member '{name}' does not decompress ({error})") from error
+
+
+class ArchiveWriter:
+    """Writes stored members in one pass. Each checksum follows its member, so nothing needs to seek."""
+
+    def __init__(self, out: Output, *, align: int = 1) -> None:
+        self._out, self._align = out, align
+        self._members: list[tuple[bytes, int, int, partial[int]]] = []
+
+    def add(self, name: str, content: bytes, tensor: Tensor | None = None) -> None:
+        """A member that holds `content`, followed by the bytes of `tensor`."""
+        out, encoded, offset = self._out, name.encode(), self._out.tell()
+        if len(encoded) > 0xFFFF or "\0" in name:
+            raise Error(f"{name[:80]!r} cannot name a member of a zip archive. Rename it.")
+        size = len(content) + (tensor.nbytes if tensor else 0)
+        extra = struct.pack("<HHQQ", 1, 16, size, size) if size >= _WIDE else b""
+        if self._align > 1:
+            padding = -(offset + _LOCAL.size + len(encoded) + len(extra) + 4) % self._align
+            extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
+        narrow, version = min(size, _WIDE), 45 if size >= _WIDE else 20
+        fields = version, _UTF8 | _DESCRIPTOR, _STORED, 0, _EPOCH, 0, narrow, narrow, len(encoded), len(extra)
+        out.write(_LOCAL.pack(b"PK\x03\x04", *fields) + encoded + extra + content)
+        if tensor is not None:
+            out.write_tensor(tensor)
+        crc = partial(self._crc, zlib_ng.crc32(content), tensor)
+        layout = "<4sIQQ" if size >= _WIDE else "<4sIII"
+        out.write_later(struct.calcsize(layout), lambda: struct.pack(layout, b"PK\x07\x08", crc(), size, size))
+        self._members.append((encoded, size, offset, crc))
+
+    def _crc(self, before: int, tensor: Tensor | None) -> int:
+        return before if tensor is None else zlib_ng.crc32_combine(before, self._out.crc32(tensor), tensor.nbytes)
+
+    def finish(self, comment: bytes = b"") -> None:
+        out, start, count = self._out, self._out.tell(), len(self._members)
+        for name, size, offset, crc in self._members:
+            extra = b""
+            if size >= _WIDE or offset >= _WIDE:
+                extra, size, offset = struct.pack("<HHQQQ", 1, 24, size, size, offset), _WIDE, _WIDE
+            fields = 45, 45 if extra else 20, _UTF8 | _DESCRIPTOR, _STORED, 0, _EPOCH, crc(), size, size
+            out.write(_CENTRAL.pack(b"PK\x01\x02", *fields, len(name), len(extra), 0, 0, 0, 0, offset) + name + extra)
+        end = out.tell()
+        if count >= 0xFFFF or end >= _WIDE:
+            out.write(_END64.pack(b"PK\x06\x06", _END64.size - 12, 45, 45, 0, 0, count, count, end - start, start))
+            out.write(_LOCATOR.pack(b"PK\x06\x07", 0, end, 1))
+        count = min(count, 0xFFFF)
+        out.write(
+            _END.pack(b"PK\x05\x06", 0, 0, count, count, min(end - start, _WIDE), min(start, _WIDE), len(comment))
+        )
+        out.write(comment)

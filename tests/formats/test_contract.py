@@ -1,0 +1,11 @@
+"""The plain formats run the kit that other people's plugins run."""
+
+from ckport.testing import FormatContract
+
+
+class TestSafetensors(FormatContract):
+    format = "safetensors"
+
+
+class TestFlax(FormatContract):
+    format = "flax"

@@ -1,0 +1,24 @@
+"""What several test modules need."""
+
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parent.parent
+CORPUS = ROOT / "tests" / "corpus"
+
+
+def bits(array):
+    """What must be equal for two arrays to be the same to the last bit."""
+    array = np.asarray(array)
+    return array.dtype.name, array.shape, array.tobytes()
+
+
+def floats(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def snapshot(directory):
+    """Every file beneath a directory, hidden ones too, with its bytes."""
+    files = (file for file in Path(directory).rglob("*") if file.is_file())
+    return {file.relative_to(directory).as_posix(): file.read_bytes() for file in files}
