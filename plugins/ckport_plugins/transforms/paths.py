@@ -1,0 +1,101 @@
+"""Transforms that move, keep or leave out paths, and touch no tensor."""
+
+from collections.abc import Callable
+
+from ckport import Checkpoint, Error, Path, Pattern, Transform, quote_path
+
+from .common import exists, independent, located
+
+
+def subtree(path: Path) -> Transform:
+    """Keep only what lies at PATH, as the root. The rest is never read.
+
+    Example: -t 'subtree model/params'
+    """
+    return lambda ckpt: ckpt.subtree(path)
+
+
+def nest(path: Path) -> Transform:
+    """Put everything beneath PATH. `subtree` undoes it.
+
+    Example: -t 'nest params'
+    """
+    return lambda ckpt: ckpt.replace({path: None}).graft(path, ckpt) if path else ckpt
+
+
+def select(*patterns: Pattern, optional: bool = False) -> Transform:
+    """Keep only what a pattern matches, at its own path.
+
+    Example: -t 'select params batch_stats'
+    """
+    _require(patterns)
+    return lambda ckpt: ckpt.replace({path: ckpt[path] for path in ckpt.match(*patterns, optional=optional)})
+
+
+def drop(*patterns: Pattern, optional: bool = False) -> Transform:
+    """Leave out what a pattern matches.
+
+    Example: -t 'drop opt_state **/head'
+    """
+    _require(patterns)
+
+    def apply(ckpt: Checkpoint) -> Checkpoint:
+        dropped = set(ckpt.match(*patterns, optional=optional))
+        if len(dropped) == len(ckpt):
+            raise Error("nothing would be left. Use a narrower pattern.")
+        return ckpt.replace({path: leaf for path, leaf in ckpt.items() if path not in dropped})
+
+    return apply
+
+
+def copy(path: Path, new: Path, *, overwrite: bool = False) -> Transform:
+    """Put a copy of what lies at PATH at NEW as well. The copy is not tied to the original.
+
+    What lies at NEW already is replaced only with overwrite=true.
+
+    Example: -t 'copy wte.weight lm_head.weight'
+    """
+
+    def apply(ckpt: Checkpoint) -> Checkpoint:
+        branch, target = ckpt.subtree(path).map_tensors(independent), located(ckpt, new)
+        if exists(ckpt, target) and not overwrite:
+            raise Error(f"{quote_path(target)} exists already. Add overwrite=true to replace it.")
+        return ckpt.graft(target, branch)
+
+    return apply
+
+
+def split(sep: str, *, at: Path = ()) -> Transform:
+    """Split every key at SEP, so that flat names nest. With at=, only the keys beneath that path.
+
+    Example: -t 'split .'
+    """
+    if not sep:
+        raise Error("the separator is empty. Give one, as in 'split .'.")
+
+    def nested(path: Path) -> Path:
+        return tuple(piece for part in path for piece in (part.split(sep) if isinstance(part, str) else [part]))
+
+    return _beneath(at, nested)
+
+
+def join(sep: str, *, at: Path = ()) -> Transform:
+    """Join the parts of every path with SEP, into one flat name. With at=, only the parts beneath that path.
+
+    Example: -t 'join .'
+    """
+    return _beneath(at, lambda path: (sep.join(map(str, path)),) if path else ())
+
+
+def _beneath(at: Path, rename: Callable[[Path], Path]) -> Transform:
+    def apply(ckpt: Checkpoint) -> Checkpoint:
+        root = ckpt.find(at)
+        depth = len(root)
+        return ckpt.map_paths(lambda path: root + rename(path[depth:]) if path[:depth] == root else path)
+
+    return apply
+
+
+def _require(patterns: tuple[Pattern, ...]) -> None:
+    if not patterns:
+        raise Error("it needs a pattern, such as params or **/bias.")

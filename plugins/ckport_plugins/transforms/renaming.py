@@ -1,0 +1,100 @@
+"""`rename`, and its files of rules."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ckport import Checkpoint, Error, Location, Path, Transform, parse_path, path_text, quote_path
+
+from .common import listed, located, retyped
+
+_WORD = re.compile(r"""#.*|"[^"]*"(?!\S)|'[^']*'(?!\S)|\S+""")
+_LARGEST = 1 << 24  # a larger file is a checkpoint that was named by mistake
+
+
+@dataclass(frozen=True)
+class _Rule:
+    regex: re.Pattern[str]
+    new: str
+    where: str  # how a message about it starts
+
+    @classmethod
+    def parse(cls, regex: str, new: str, where: str = "") -> "_Rule":
+        try:
+            compiled = re.compile(regex)
+        except re.error as error:
+            raise Error(f"{where}'{regex}' is not a regular expression: {error}.") from None
+        try:
+            compiled.sub(new, "")
+        except (re.error, IndexError) as error:
+            raise Error(f"{where}'{new}' cannot replace '{regex}': {error}. Groups are \\1 or \\g<name>.") from None
+        return cls(compiled, new, where)
+
+
+def rename(
+    regex: str | None = None, new: str | None = None, *, rules: Location | None = None, optional: bool = False
+) -> Transform:
+    r"""Rewrite the text of every path with Python's `re.sub(REGEX, NEW, path)`.
+
+    rules= names a file with one `REGEX NEW` a line. Each rule works on the result of those above it.
+
+    Example: -t 'rename ^layer(\d+)\. blocks/\1/'
+    """
+    if rules is not None and regex is None and new is None:
+        parsed = list(_read(rules))
+        if not parsed:
+            raise Error(f"{rules} has no rules. Write one 'REGEX NEW' a line.")
+    elif rules is None and regex is not None and new is not None:
+        parsed = [_Rule.parse(regex, new)]
+    else:
+        raise Error("it takes either REGEX and NEW, or rules=FILE. To remove what matches, write '' for NEW.")
+
+    def apply(ckpt: Checkpoint) -> Checkpoint:
+        texts = {path: path_text(path) for path in ckpt}
+        for rule in parsed:
+            matched = [path for path, text in texts.items() if rule.regex.search(text)]
+            if not matched and not optional:
+                now = listed(map(parse_path, texts.values()))
+                raise Error(f"{rule.where}no path matches '{rule.regex.pattern}'. Paths include {now}.")
+            texts.update({path: rule.regex.sub(rule.new, texts[path]) for path in matched})
+        return ckpt.map_paths(lambda old: _moved(ckpt, old, texts[old]))
+
+    return apply
+
+
+def _moved(ckpt: Checkpoint, old: Path, text: str) -> Path:
+    if text == path_text(old):
+        return old
+    new = parse_path(text)
+    if new.count("") > old.count(""):
+        raise Error(f"{quote_path(old)} would become '{text}', which has an empty part. Match the / as well.")
+    # A number is an int if it was one before the move, or if it now joins ints.
+    return tuple(a if isinstance(a, int) else b for a, b in zip(retyped(new, old), located(ckpt, new), strict=True))
+
+
+def _read(file: Location) -> Iterator[_Rule]:
+    for number, line in enumerate(_text(file).splitlines(), 1):
+        words = [word for word in _WORD.findall(line) if not word.startswith("#")]
+        if len(words) == 3 and words[1] == "->":
+            del words[1]
+        where = f"in line {number} of {file}, "
+        if len(words) == 2 and "->" not in words:
+            yield _Rule.parse(_unquoted(words[0]), _unquoted(words[1]), where)
+        elif words:
+            raise Error(f"{where}a rule is two words, REGEX NEW. Quote a word with spaces, and write '' for nothing.")
+
+
+def _text(file: Location) -> str:
+    data = file.data()
+    if data.size <= _LARGEST:
+        raw = data.read()
+        try:
+            return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        except UnicodeDecodeError:
+            pass
+    raise Error(f"{file} is not a text file of rules. Save it as UTF-8.")
+
+
+def _unquoted(word: str) -> str:
+    return word[1:-1] if len(word) > 1 and word[0] == word[-1] and word[0] in "'\"" else word
