@@ -4,7 +4,8 @@ The names here, `ckport.dtypes` and `ckport.testing` are the whole public API.
 """
 
 from . import dtypes
-from ._api import convert, load, open, save, steps
+from ._api import convert, diff, load, open, save, steps
+from ._compare.result import Change, Diff
 from ._errors import Damaged, Error
 from ._ir.checkpoint import Checkpoint, Metadata
 from ._ir.data import Data
@@ -25,10 +26,12 @@ from ._storage.output import Output
 __version__ = "0.1.0"
 
 __all__ = [
+    "Change",
     "Checkpoint",
     "Context",
     "Damaged",
     "Data",
+    "Diff",
     "Empty",
     "Error",
     "Holds",
@@ -50,6 +53,7 @@ __all__ = [
     "Transform",
     "check_limit",
     "convert",
+    "diff",
     "dtypes",
     "hookimpl",
     "limit",

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from ._compare.result import Diff
 from ._errors import explaining
 from ._ir.checkpoint import Checkpoint
 from ._notes import collecting
@@ -97,6 +98,27 @@ def save(
             ckpt = live.flatten(tree, context.registry)
         plan = Plan.make(ckpt, destination, format, context, as_step=False)
         return finish(plan, ckpt, Policy(overwrite=overwrite), notes, dry_run=False)
+
+
+def diff(
+    a: Any,
+    b: Any,
+    *,
+    transforms: Iterable[str | Transform] = (),
+    format: str | None = None,
+    step: Choice = None,
+    atol: float | None = None,
+    rtol: float | None = None,
+    registry: Registry | None = None,
+) -> Diff:
+    """How `b` differs from `a`; the result is true if it does. Each is a path, a `Checkpoint` or a live tree.
+
+    `transforms`, `format` and `step` apply to `a`. Bits are compared, unless `atol` or `rtol` is given.
+    """
+    from ._pipeline import comparing
+
+    reading = Reading(src=a, format=format, step=step, transforms=transforms, registry=registry)
+    return comparing.diff(reading, b, atol, rtol)
 
 
 def steps(run: Place, *, format: str | None = None, registry: Registry | None = None) -> list[Number]:

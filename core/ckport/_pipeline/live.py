@@ -1,13 +1,19 @@
 """Between checkpoints and live trees of arrays."""
 
+import os
 from typing import Any
 
 from .._ir.checkpoint import Checkpoint, naming_tensors
 from .._ir.data import Access, pieces
 from .._ir.tensor import Tensor
 from .._plugins.registry import Registry
+from .._storage.location import Location
 from .._storage.output import SMALL
 from .._workers import Workers
+
+
+def is_place(value: object) -> bool:
+    return isinstance(value, str | os.PathLike | Location)
 
 
 def flatten(tree: Any, registry: Registry) -> Checkpoint:

@@ -4,13 +4,13 @@ import math
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from .._errors import Error, explaining
+from .._compare.reading import is_number, measure, sha256
+from .._errors import explaining
 from .._ir.checkpoint import Checkpoint, naming_tensors
 from .._ir.tensor import Tensor
 from .._ir.tree import Empty, Opaque
 from .._pipeline.opening import Opened
 from .._plugins.registry import Registry
-from .._workers import Workers
 from . import options
 from .outline import outline
 from .terminal import counted, show, show_json, size
@@ -19,6 +19,7 @@ from .terminal import counted, show, show_json, size
 def configure(parser: ArgumentParser) -> None:
     options.add_source(parser)
     parser.add_argument("--hash", action="store_true", help="add each tensor's SHA-256")
+    parser.add_argument("--stats", action="store_true", help="add min, max, mean, and the NaN and infinity counts")
     parser.add_argument("--all", action="store_true", help="do not fold repeats")
 
 
@@ -27,40 +28,31 @@ def run(arguments: Namespace, registry: Registry) -> int:
     with reading.context() as context:
         opened, ckpt = reading.open(context)
         with explaining("read", opened.location), naming_tensors(ckpt):
-            facts = _measure(ckpt, [_hash] * arguments.hash)
+            measured = ckpt.tensors.values() if arguments.hash or arguments.stats else ()
+            facts = measure(measured, lambda tensor: _facts(tensor, arguments))
             context._check_unchanged()
     if arguments.json:
         show_json(_as_json(opened, ckpt, facts))
     else:
-        remarks = {tensor: " ".join(f"{key}={value}" for key, value in each.items()) for tensor, each in facts.items()}
+        remarks = {tensor: _remark(each) for tensor, each in facts.items()}
         show([*_heading(opened, ckpt), *outline(ckpt, remarks, fold=not arguments.all), _totals(ckpt)])
     return 0
 
 
-def _hash(tensor: Tensor) -> dict[str, Any]:
-    import hashlib
+def _facts(tensor: Tensor, arguments: Namespace) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    if arguments.stats and is_number(tensor.dtype):
+        from .._compare.elements import statistics
 
-    digest = hashlib.sha256()
-    for chunk in tensor.data.chunks():
-        digest.update(chunk)
-    return {"sha256": digest.hexdigest()}
-
-
-def _measure(ckpt: Checkpoint, measures: list[Any]) -> dict[Tensor, dict[str, Any]]:
-    facts: dict[Tensor, dict[str, Any]] = {tensor: {} for tensor in ckpt.tensors.values()} if measures else {}
-
-    def measure(tensor: Tensor) -> None:
-        try:
-            for each in measures:
-                facts[tensor] |= each(tensor)
-        except Error as error:
-            error._tensor = tensor
-            raise
-
-    with Workers() as workers:
-        for tensor in facts:
-            workers.submit(measure, tensor)
+        facts |= statistics(tensor)
+    if arguments.hash:
+        facts["sha256"] = sha256(tensor)
     return facts
+
+
+def _remark(facts: dict[str, Any]) -> str:
+    said = {key: f"{value:.6g}" if isinstance(value, float) else value for key, value in facts.items()}
+    return " ".join(f"{key}={value}" for key, value in said.items() if value is not None)
 
 
 def _steps(opened: Opened) -> list[dict[str, Any]]:
@@ -95,14 +87,14 @@ def _as_json(opened: Opened, ckpt: Checkpoint, facts: dict[Tensor, dict[str, Any
     found: dict[str, list[Any]] = {"tensors": [], "scalars": [], "empty": [], "opaque": []}
     for path, leaf in ckpt.items():
         if isinstance(leaf, Tensor):
-            measured = {key: _plain(value) for key, value in facts.get(leaf, {}).items()}
+            measured = {key: plain(value) for key, value in facts.get(leaf, {}).items()}
             found["tensors"].append({"path": path, "dtype": leaf.dtype, "shape": leaf.shape, **measured})
         elif isinstance(leaf, Empty):
             found["empty"].append(path)
         elif isinstance(leaf, Opaque):
             found["opaque"].append({"path": path, "label": leaf.label})
         else:
-            found["scalars"].append({"path": path, "value": _plain(leaf)})
+            found["scalars"].append({"path": path, "value": plain(leaf)})
     return {
         "format": opened.format.entry.name,
         "step": metadata.step,
@@ -115,12 +107,12 @@ def _as_json(opened: Opened, ckpt: Checkpoint, facts: dict[Tensor, dict[str, Any
     }
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """A value as JSON can hold it."""
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if isinstance(value, complex):
-        return {"real": _plain(value.real), "imag": _plain(value.imag)}
+        return {"real": plain(value.real), "imag": plain(value.imag)}
     if isinstance(value, int) and value.bit_length() > 4096:
         return {"int": hex(value)}
     return {"bytes": value.hex()} if isinstance(value, bytes) else value

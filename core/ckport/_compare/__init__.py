@@ -1,0 +1,1 @@
+"""Looking at the values in checkpoints: differences and statistics."""
