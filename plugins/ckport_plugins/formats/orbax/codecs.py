@@ -1,0 +1,48 @@
+"""Decompression as a stream, since Orbax stores an unsharded array of any size as one chunk."""
+
+import threading
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+from zlib_ng import zlib_ng
+
+from ckport import Damaged, Data
+
+_BLOCK = 1 << 18
+_thread = threading.local()
+
+
+def unzstd(packed: Data, what: str) -> Iterator[bytes]:
+    """A stream that is cut just ends early, which the caller's count of bytes shows."""
+    import zstandard
+
+    chunks = packed.chunks()
+    source: Any = SimpleNamespace(read=lambda size: next(chunks, b""))
+    # Making a decompressor costs more than a small chunk does, so a thread keeps one that is not in use.
+    decompressor = _thread.__dict__.pop("idle", None) or zstandard.ZstdDecompressor()
+    reader = decompressor.stream_reader(source, read_across_frames=True)
+    try:
+        while block := reader.read(_BLOCK):
+            yield block
+    except zstandard.ZstdError as error:
+        raise Damaged(f"{what} does not decompress ({error})") from error
+    _thread.idle = decompressor
+
+
+def inflate(packed: Data, what: str) -> Iterator[bytes]:
+    """A gzip or zlib stream, with its checksum checked."""
+    inflater = zlib_ng.decompressobj(32 + 15)
+    try:
+        for chunk in packed.chunks():
+            while chunk and not inflater.eof:
+                yield inflater.decompress(chunk, _BLOCK)
+                chunk = inflater.unconsumed_tail
+        yield inflater.flush()
+    except zlib_ng.error as error:
+        raise Damaged(f"{what} does not decompress ({error})") from error
+    if not inflater.eof:
+        raise Damaged(f"{what} is cut short")
+
+
+DECOMPRESSORS: dict[str, Callable[[Data, str], Iterator[bytes]]] = {"zstd": unzstd, "gzip": inflate, "zlib": inflate}

@@ -1,0 +1,156 @@
+"""A checkpoint's directory: one tree, or a step of a CheckpointManager with a directory for each *item*."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ckport import Checkpoint, Damaged, Location, Metadata, note
+
+from ..json_file import read_json
+from .ocdbt import MANIFEST
+from .stores import PROCESS
+from .tree import AGGREGATE, METADATA, Tree, is_tree
+
+STEP_METADATA, RECORD, DEFAULT, JSON_FILE = "_CHECKPOINT_METADATA", "ckport.json", "default", "metadata"
+#: Starts the layout of a step that opens by item. JSON follows, with "tree" or "json" for each item.
+BY_ITEM = "orbax items "
+#: The attribute that holds `custom_metadata` as JSON, unless that is itself a map of strings.
+CUSTOM = "custom_metadata"
+
+_V1_MARKER, _COMMITTED = "orbax.checkpoint", "commit_success.txt"
+#: The files that may lie directly in a checkpoint's directory.
+TOP_FILES = (
+    *(METADATA, AGGREGATE, MANIFEST, STEP_METADATA, RECORD, _V1_MARKER, _COMMITTED),
+    *("_sharding", "_strings.json"),
+)
+#: The files of an OCDBT store and Orbax's notes on arrays, from the tree's directory.
+_STORE_FILE = re.compile(r"(ocdbt\.process_\w+/)?(manifest\.\w+|d/[0-9a-f]{32})|array_metadatas/process_\d+")
+#: The files of an array, from its own directory.
+ARRAY_FILE = re.compile(r"\.zarray|zarr\.json|(c|\d+)([./]\d+)*")
+_NUMBERED = re.compile(r"(.*[_-])?\d+(\.\d+)?(e-?\d+)?")
+_UNFINISHED = ".orbax-checkpoint-tmp"
+
+
+def is_checkpoint(directory: Location) -> bool:
+    if not directory.is_dir():
+        return False
+    if is_tree(directory) or any((directory / name).is_file() for name in (STEP_METADATA, _V1_MARKER)):
+        return True
+    if is_tree(directory / DEFAULT) or ((directory / MANIFEST).is_file() and (directory / "_sharding").is_file()):
+        return True
+    # An old step has no mark of its own. A directory of whole checkpoints, or of steps, must not pass for one.
+    trees = [name for name in directory.names() if is_tree(directory / name)] if _is_numbered(directory.name) else []
+    return bool(trees) and not any(
+        _is_numbered(name) or _UNFINISHED in name or (directory / name / STEP_METADATA).is_file() for name in trees
+    )
+
+
+def _is_numbered(name: str) -> bool:
+    return _NUMBERED.fullmatch(name) is not None
+
+
+class Saved:
+    """What one save left in a directory."""
+
+    def __init__(self, directory: Location) -> None:
+        self._directory = directory
+        self._said = _step_metadata(directory)
+        self._trees: dict[str, Tree] = {}  # by item; "" is the directory itself
+        self._json: dict[str, Location] = {}
+        handlers = self._said.get("item_handlers")
+        if _has_own_tree(directory) or (isinstance(handlers, str) and not (directory / DEFAULT).is_dir()):
+            self._trees[""] = Tree(directory)
+            return
+        self._handlers = handlers if isinstance(handlers, dict) else {}
+        for name in sorted({*self._handlers, *(name for name in directory.names() if (directory / name).is_dir())}):
+            self._add_item(name)
+        if not self._trees and not self._json:
+            raise Damaged(f"it has neither {METADATA}, nor the older {AGGREGATE}, nor an item with one of them")
+
+    def _add_item(self, name: str) -> None:
+        item, handler = self._directory / name, str(self._handlers.get(name, ""))
+        if _UNFINISHED in name:
+            raise Damaged(f"its save did not finish: {item} is still there")
+        if _has_own_tree(item):
+            self._trees[name] = Tree(item)
+            return
+        inside = [each for each in item.names() if each != _COMMITTED]
+        if name == "metrics" and inside in ([], ["metrics"]):
+            return  # the manager's own record of which step is best, which it does not restore either
+        if len(inside) == 1 and (inside[0] in (JSON_FILE, "data.json") or "Json" in handler):
+            self._json[name] = item / inside[0]
+        elif not inside:
+            raise Damaged(f"the item {item} is missing or empty")
+        elif name == DEFAULT or re.search("PyTree|Standard", handler) or _has_arrays(item, inside):
+            self._trees[name] = Tree(item)  # reading it tells what it lacks
+        else:
+            note(f"The item {item} was left out, because it is neither a tree nor JSON.", loss=True)
+
+    def read(self) -> Checkpoint:
+        items = {name: tree.read() for name, tree in self._trees.items()}
+        items |= {name: Checkpoint.from_tree(read_json(file)) for name, file in self._json.items()}
+        layout = None
+        if len(items) == 1 and self._is_unnamed(*items):
+            (ckpt,) = items.values()
+        else:
+            ckpt = Checkpoint.from_tree({name: items[name].to_nodes() for name in sorted(items)})
+            layout = BY_ITEM + json.dumps({name: "json" if name in self._json else "tree" for name in sorted(items)})
+        record = self._directory / RECORD
+        custom = [self._said.get(CUSTOM), *(tree.custom_metadata for tree in self._trees.values())]
+        metadata = Metadata(
+            layout=layout,
+            attributes=_attributes(next(filter(None, custom), {})),
+            record=record.read().decode(errors="replace") if record.is_file() else None,
+        )
+        return ckpt.with_metadata(**vars(metadata))
+
+    def _is_unnamed(self, item: str) -> bool:
+        if item in ("state", "pytree"):  # where the v1 API puts a tree that was given no name
+            return ".v1." in str(self._handlers.get(item)) or (self._directory / _V1_MARKER).is_file()
+        return item in ("", DEFAULT)
+
+    def files(self) -> Iterator[Location]:
+        """Its own files, and nothing that someone has put among them."""
+        for item, tree in self._trees.items():
+            tree.read()
+            directory = self._directory / item if item else self._directory
+            yield from (directory / name for name in directory.walk() if _belongs(name, tree))
+            yield from tree.string_files
+        for file in self._json.values():
+            yield from filter(Location.is_file, (file, file.parent / _COMMITTED))
+        if "" not in self._trees:
+            names = (*TOP_FILES, "metrics/metrics", f"metrics/{_COMMITTED}")
+            yield from filter(Location.is_file, (self._directory / name for name in names))
+
+
+def _has_own_tree(directory: Location) -> bool:
+    return any((directory / name).is_file() for name in (METADATA, AGGREGATE, MANIFEST, "_sharding"))
+
+
+def _has_arrays(directory: Location, names: list[str]) -> bool:
+    return any(PROCESS.fullmatch(name) or (directory / name / ".zarray").is_file() for name in names[:8])
+
+
+def _belongs(name: str, tree: Tree) -> bool:
+    if name in TOP_FILES or _STORE_FILE.fullmatch(name):
+        return True
+    cuts = (at for at, letter in enumerate(name) if letter == "/")
+    return any(name[:at] in tree.arrays and ARRAY_FILE.fullmatch(name, at + 1) for at in cuts)
+
+
+def _step_metadata(directory: Location) -> dict[str, Any]:
+    """Orbax rewrites this file after the save, and does without one that is broken."""
+    file = directory / STEP_METADATA
+    try:
+        said = read_json(file) if file.is_file() else {}
+    except Damaged as error:
+        note(f"A file that the tensors do not need was ignored: {error}.")
+        return {}
+    return said if isinstance(said, dict) else {}
+
+
+def _attributes(custom: Any) -> dict[str, str]:
+    if isinstance(custom, dict) and all(isinstance(value, str) for value in custom.values()):
+        return custom
+    return {CUSTOM: json.dumps(custom)}

@@ -1,0 +1,183 @@
+"""One saved tree. Its structure is in `_METADATA`, or before Orbax 0.4 in the msgpack file `checkpoint`.
+
+A leaf is an array whose name is its keys joined by ".", a string in `_strings.json`, or a value in the msgpack file.
+There, `PLACEHOLDER://NAME` or, at first, a TensorStore spec stands for a leaf that lies outside.
+"""
+
+import json
+import struct
+import sys
+from functools import cached_property
+from typing import Any
+
+from ckport import Checkpoint, Damaged, Empty, Kind, Leaf, Location, Path, Tensor, check_limit, note, quote_path
+
+from ..json_file import read_json
+from ..msgpack import looks_like_msgpack, read_msgpack
+from .stores import open_store
+from .zarr import Arrays
+
+METADATA, AGGREGATE, STRINGS = "_METADATA", "checkpoint", "_strings.json"
+PLACEHOLDER = "PLACEHOLDER://"
+SEQUENCE_KEY, DICT_KEY = 1, 2
+#: The struct code of each dtype that a Python number is saved as.
+NUMBERS = {"bool": "?", "int64": "<q", "float64": "<d"}
+
+_LIST = Kind("list")
+_EMPTY: dict[str, Leaf] = {
+    "None": None,
+    "NamedTuple": None,
+    "Dict": Empty(),
+    "List": Empty(_LIST),
+    "Tuple": Empty(Kind("tuple")),
+}
+
+
+def is_tree(directory: Location) -> bool:
+    return (directory / METADATA).is_file() or looks_like_msgpack((directory / AGGREGATE).head)
+
+
+def array_name(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+class Tree:
+    """Reads the tree in a directory."""
+
+    def __init__(self, directory: Location) -> None:
+        self._directory = directory
+        self._settings: dict[str, Any] = {}
+        #: The path of each array, by its name.
+        self.arrays: dict[str, Path] = {}
+
+    @property
+    def custom_metadata(self) -> Any:
+        return self._settings.get("custom_metadata")
+
+    def read(self) -> Checkpoint:
+        if (self._directory / METADATA).is_file():
+            return self._from_metadata()
+        if not (self._directory / AGGREGATE).is_file():
+            raise Damaged(f"the file {self._directory / METADATA} is missing, and so is the older {AGGREGATE}")
+        return Checkpoint.from_tree(self._resolve(self._aggregate, ()))
+
+    def _from_metadata(self) -> Checkpoint:
+        file = self._directory / METADATA
+        try:
+            self._settings = json.loads(file.read(), object_hook=_compact)
+            entries = [(path, kind, skip) for path, (kind, skip) in self._settings.pop("tree_metadata").values()]
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise Damaged(f"the file {file} is cut short or malformed ({error})") from error
+        check_limit("leaves", len(entries), "leaves")
+        check_limit("depth", max((len(path) for path, _, _ in entries), default=0), "levels of nesting")
+        leaves = {path: self._leaf(path, kind, skip) for path, kind, skip in entries}
+        if len(leaves) < len(entries):
+            raise Damaged(f"the file {file} lists a leaf twice")
+        lists = {path[:depth]: _LIST for path in leaves for depth, key in enumerate(path) if type(key) is int}
+        return Checkpoint(leaves, kinds=lists)
+
+    def _leaf(self, path: Path, kind: str, is_aggregated: bool) -> Leaf:
+        if kind in _EMPTY:
+            return _EMPTY[kind]
+        if is_aggregated:
+            return self._aggregated(path)
+        name = array_name(path)
+        if kind == "string":
+            if name not in self._strings:
+                raise Damaged(f"the string {quote_path(path)} is missing from {self._directory / STRINGS}")
+            return self._strings[name]
+        tensor = self._array(name, path)
+        return _number(tensor) if kind == "scalar" else tensor
+
+    def _aggregated(self, path: Path) -> Any:
+        value = self._aggregate
+        try:
+            for key in path:
+                value = value[str(key) if isinstance(value, dict) and key not in value else key]
+        except (LookupError, TypeError):
+            raise Damaged(f"{quote_path(path)} is missing from {self._directory / AGGREGATE}") from None
+        value = self._resolve(value, path)
+        if isinstance(value, dict | list | tuple):
+            if value:
+                raise Damaged(f"{METADATA} and {self._directory / AGGREGATE} disagree about {quote_path(path)}")
+            return _EMPTY[type(value).__name__.title()]
+        return value
+
+    def _resolve(self, value: Any, path: Path) -> Any:
+        """A part of the msgpack file, with what it refers to in place of each reference."""
+        match value:
+            case str() if value.startswith((PLACEHOLDER, "AGGREGATED://")):
+                name = value.partition("://")[2]
+                return self._strings[name] if name in self._strings else self._array(name, path)
+            case {"driver": "zarr", "kvstore": {"path": str(place)} | str(place)}:
+                # The spec names the temporary directory of the save, so only the array's own name is taken from it.
+                place, name = place.rstrip("/"), array_name(path)
+                tensor = self._array(name if place.endswith(f"/{name}") else place.rpartition("/")[2], path)
+                return _number(tensor)  # as the Orbax of that time does
+            case dict():
+                return {key: self._resolve(child, (*path, key)) for key, child in value.items()}
+            case list() | tuple():
+                return type(value)(self._resolve(child, (*path, key)) for key, child in enumerate(value))
+        return value
+
+    def _array(self, name: str, path: Path) -> Tensor:
+        if (other := self.arrays.setdefault(name, path)) != path:
+            note(
+                f"Orbax saved {quote_path(other)} and {quote_path(path)} under one name in {self._directory}, "
+                "so both have the values of one of them.",
+                loss=True,
+            )
+        return self._arrays.open(name)
+
+    @cached_property
+    def _arrays(self) -> Arrays:
+        every_chunk = bool(self._settings.get("store_array_data_equal_to_fill_value"))
+        return Arrays(open_store(self._directory), every_chunk=every_chunk)
+
+    @cached_property
+    def _aggregate(self) -> Any:
+        file = self._directory / AGGREGATE
+        data = file.data()
+        try:
+            return read_msgpack(data)
+        except Damaged as error:
+            raise Damaged(f"in {file}, {error}") from error
+
+    @cached_property
+    def string_files(self) -> list[Location]:
+        """Orbax 0.3 puts all strings in the directory of the first one."""
+        if (own := self._directory / STRINGS).is_file():
+            return [own]
+        if not (self._directory / AGGREGATE).is_file():
+            return []
+        return [file for name in self._directory.names() if (file := self._directory / name / STRINGS).is_file()]
+
+    @cached_property
+    def _strings(self) -> dict[str, str]:
+        strings: dict[str, str] = {}
+        for file in self.string_files:
+            found = read_json(file)
+            if not isinstance(found, dict) or not all(isinstance(text, str) for text in found.values()):
+                raise Damaged(f"the file {file} holds more than strings")
+            strings |= found
+        return strings
+
+
+def _compact(node: dict[str, Any]) -> Any:
+    """Shrinks each object of `_METADATA` as it is parsed, since there are several for each leaf."""
+    if "key_type" in node and "key" in node:
+        return int(node["key"]) if node["key_type"] == SEQUENCE_KEY else sys.intern(str(node["key"]))
+    if "skip_deserialize" in node:
+        return sys.intern(node["value_type"]), node["skip_deserialize"]
+    if "key_metadata" in node:
+        return tuple(node["key_metadata"]), node["value_metadata"]
+    return node
+
+
+def _number(tensor: Tensor) -> Any:
+    """A Python number for a 0-d tensor; any other stays as it is."""
+    if tensor.shape:
+        return tensor
+    if tensor.dtype in NUMBERS:
+        return struct.unpack(NUMBERS[tensor.dtype], tensor.data.read())[0]
+    return tensor.numpy().item()
