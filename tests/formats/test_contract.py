@@ -9,3 +9,15 @@ class TestSafetensors(FormatContract):
 
 class TestFlax(FormatContract):
     format = "flax"
+
+
+class TestNpz(FormatContract):
+    format = "npz"
+
+
+class TestPickle(FormatContract):
+    format = "pickle"
+
+
+class TestTorch(FormatContract):
+    format = "torch"

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from .._errors import Error, nearest, some
 from .data import Data
@@ -16,12 +16,15 @@ from .paths import Part, Path, Pattern, parse_path, path_text, quote_path
 from .tensor import Tensor
 from .tree import DICT, Empty, Flattener, Kind, Leaf, Node
 
+if TYPE_CHECKING:
+    from .._storage.location import Location
+
 
 @dataclass(frozen=True, kw_only=True)
 class Metadata:
     """What a checkpoint carries beside its tree."""
 
-    source: str | None = None  # where it was read from
+    source: Location | None = None  # where it was read from
     format: str | None = None
     layout: str | None = None  # the variant that was read, so that the same format can write it back
     step: int | float | None = None
@@ -42,7 +45,7 @@ class Checkpoint(Mapping[Path, Leaf]):
     """
 
     def __init__(
-        self, leaves: Mapping[Path, Leaf], *, kinds: Mapping[Path, Kind] | None = None, metadata: Metadata | None = None
+        self, leaves: Mapping[Any, Leaf], *, kinds: Mapping[Path, Kind] | None = None, metadata: Metadata | None = None
     ) -> None:
         self._leaves: dict[Path, Leaf] = dict(leaves) or {(): Empty()}
         self.metadata = metadata or Metadata()
@@ -93,7 +96,10 @@ class Checkpoint(Mapping[Path, Leaf]):
             if type(value) is not Node:
                 return convert(value) if type(value) is Tensor else value
             if value.kind.is_sequence:
-                return {"list": list, "tuple": tuple, "set": set}[value.kind.base](map(plain, value.values()))
+                items = [plain(child) for child in value.values()]
+                with suppress(TypeError):  # a set of arrays stays a list
+                    return {"list": list, "tuple": tuple, "set": set}[value.kind.base](items)
+                return items
             return {key: plain(child) for key, child in value.items()}
 
         return plain(self.to_nodes())

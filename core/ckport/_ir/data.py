@@ -86,7 +86,7 @@ class Data:
 
     def open(self) -> BinaryIO:
         """A buffered, seekable file over the bytes, for parsing."""
-        return io.BufferedReader(_Raw(self))
+        return io.BufferedReader(_Raw(self), 1 << 14)
 
     def _bound(self, start: int, stop: int | None) -> int:
         stop = self.size if stop is None else stop

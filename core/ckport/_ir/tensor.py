@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .. import dtypes
@@ -179,13 +180,10 @@ class Tensor:
         raw = array.reshape(-1).view("u1")
 
         def fill(start: int, stop: int) -> None:
-            try:
+            with blaming(self):
                 for chunk in self.data.chunks(start, stop):
                     raw[start : start + len(chunk)] = np.frombuffer(chunk, "u1")  # NumPy releases the GIL
                     start += len(chunk)
-            except Error as error:
-                error._tensor = self
-                raise
 
         return array, fill
 
@@ -208,6 +206,16 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"<Tensor {self}>"
+
+
+@contextmanager
+def blaming(tensor: Tensor) -> Iterator[None]:
+    """Mark an error as this tensor's, for `naming_tensors`."""
+    try:
+        yield
+    except Error as error:
+        error._tensor = tensor
+        raise
 
 
 def _shape(sizes: Iterable[int]) -> tuple[int, ...]:

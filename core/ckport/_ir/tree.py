@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -148,9 +149,10 @@ class Flattener:
         self._above.add(identity)
         if kind is not DICT:
             self.kinds[path] = kind
+        texts: Counter[str] | None = None
         for key, child in items:
             if type(key) is not str and type(key) is not int:
-                key = _as_part(key, value, path)
+                key = _as_part(key, value, path, texts := texts or Counter())
             if type(child) in _LEAVES:
                 leaves[(*path, key)] = child
             else:
@@ -158,11 +160,14 @@ class Flattener:
         self._above.remove(identity)
 
 
-def _as_part(key: object, container: Any, path: Path) -> str:
-    text = str.__str__(key) if isinstance(key, str) else repr(key)
+def _as_part(key: object, container: Any, path: Path, used: Counter[str]) -> str:
+    """The text of a key that is neither str nor int, numbered if another key has the same."""
     if isinstance(key, str):
-        return text
-    if text in container:
-        raise Error(f"under {quote_path(path)}, the key {text} and the string {text!r} would become one path.")
-    note(f"Keys of type {type(key).__name__} under {quote_path(path)} became their text.", loss=True)
-    return text
+        return str.__str__(key)
+    note(f"Keys under {quote_path(path)} that are neither strings nor integers became their text.", loss=True)
+    text = repr(key)
+    while True:
+        used[text] += 1
+        part = text if used[text] == 1 else f"{text} #{used[text]}"
+        if part not in container:
+            return part

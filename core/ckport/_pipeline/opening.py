@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from .._errors import Damaged, Error, explaining
-from .._ir.checkpoint import Checkpoint
+from .._ir.checkpoint import Checkpoint, naming_tensors
+from .._ir.tensor import blaming
 from .._notes import note
 from .._plugins.calling import Bound, parse_options, read_options
 from .._plugins.contract import Step
@@ -83,10 +84,12 @@ class Source:
         return self._read(self._whole() if not self.place.exists() else self.place, self._wanted)
 
     def _whole(self) -> Location:
-        return sniffing.whole_of(self.place, self._wanted and self._wanted.entry, self._context)
+        return sniffing.whole_of(self.place, self._wanted.entry if self._wanted else None, self._context)
 
     def open_step(self, run: Run, step: Step) -> Opened:
         wanted = self._wanted
+        if not step.location.exists():
+            raise Damaged(f"cannot read {step.location}: it is missing, though the run lists it.")
         if run.format is not None:
             wanted = self._bind(run.format)
         elif wanted is not None and not self._options.keys() - {"prefix", "record"}:
@@ -103,11 +106,14 @@ class Source:
     def _open_in(self, run: Run, choice: Choice, fall_back: bool) -> Opened:
         by_number = choice is not None and not isinstance(choice, str)
         failures: list[Damaged] = []
-        for step in run.candidates(choice):
+        candidates, may_fall_back = run.candidates(choice), fall_back and choice in (None, "latest")
+        for step in candidates:
             try:
                 opened = self.open_step(run, step)
+                if may_fall_back and step is not candidates[-1]:
+                    _find_data(opened)
             except Damaged as error:
-                if choice not in (None, "latest") or not fall_back:
+                if not may_fall_back:
                     raise
                 failures.append(error)
                 continue
@@ -141,6 +147,14 @@ class Source:
             while better := sniffing.refinement(opened.format.entry, opened.location, opened.checkpoint, context):
                 opened = _parse(opened.location, self._bind(better), opened.checkpoint)
             return opened
+
+
+def _find_data(opened: Opened) -> None:
+    """Look for the files that a reader left for later, while there is still an older step to fall back on."""
+    with explaining("read", opened.location, unexpected=Damaged), naming_tensors(opened.checkpoint):
+        for tensor in opened.checkpoint.tensors.values():
+            with blaming(tensor):
+                tensor.data._access()
 
 
 def read(place: Location, wanted: Bound, context: Context) -> Opened:
@@ -181,4 +195,4 @@ def _parse(place: Location, reader: Bound, base: Checkpoint | None) -> Opened:
         if ckpt.metadata.record is not None and _AS_STORED not in reader.values:
             use = reader.values.get("record", True)
             ckpt = record.restore(ckpt, str(place)) if use else ckpt.with_metadata(record=None)
-        return Opened(ckpt.with_metadata(source=str(place), format=reader.entry.name), reader, place)
+        return Opened(ckpt.with_metadata(source=place, format=reader.entry.name), reader, place)

@@ -70,7 +70,10 @@ class Placement:
     def old_files(self) -> list[Location]:
         """The files of the checkpoint that this one would replace."""
         if self.is_run or (self.step is not None and self.writer.has("steps")):
-            places = [p for step in self.own_steps(self.target) if step.number == self.step for p in _parts(step)]
+            same = [step for step in self.own_steps(self.target) if step.number == self.step]
+            if self.writer.has("files"):
+                return [file for step in same for file in self.writer.call("files", step.location)]
+            places = [part for step in same for part in _parts(step)]
             return [file for p in places for file in ([p / name for name in p.walk()] if p.is_dir() else [p])]
         files = _files_at(self.target, self.context)
         return files or ([self.target] if self.target._fresh().is_file() else [])

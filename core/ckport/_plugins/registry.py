@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from importlib import import_module, metadata, util
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import pluggy
 
@@ -81,7 +81,8 @@ class FrameworkEntry(Entry):
 
 @dataclass(kw_only=True, eq=False)
 class PickleType(Entry):
-    fields: tuple[str, ...] | None = None
+    base: str | None = None  # that of its kind, unless it is built
+    fields: tuple[str, ...] = ()
 
 
 E = TypeVar("E", bound=Entry)
@@ -92,6 +93,7 @@ class Table(dict[str, E]):
 
     def __init__(self, what: str) -> None:
         self.what = what
+        self.contested: set[str] = set()
 
     def __missing__(self, name: str) -> E:
         if rivals := [key for key in self if key.startswith(f"{name}@")]:
@@ -200,17 +202,24 @@ class Registry:
         self._add(self.filesystems, entry)
 
     def add_pickle_type(
-        self, name: str, build: str | Callable[..., Any] | None = None, *, fields: Sequence[str] | None = None
+        self,
+        name: str,
+        *,
+        fields: Sequence[str] | None = None,
+        container: Literal["dict", "object"] | None = None,
+        build: str | Callable[..., Any] | None = None,
     ) -> None:
-        """Declare the pickled global "module.Name" to be plain data.
+        """Declare the pickled global "module.Name" to be plain data, in one of three ways.
 
-        `fields` names a namedtuple's fields, which a pickle lacks. Otherwise `build` is given the inert record of
-        each use, and returns the tensor, container or value that stands for it.
+        `fields` are a namedtuple's, which a pickle lacks. A `container` is a mapping that is made as `Name(dict)`, or
+        an object that is only its attributes. These two may also be written. `build` is given the inert record of
+        each use, and returns what stands for it or `NotImplemented`; its `name` may end in "*".
         """
-        if (build is None) == (fields is None):
-            raise Error(f"the pickled type '{name}' needs either build or fields=")
-        names = None if fields is None else _texts(fields)
-        self._add(self.pickle_types, PickleType(name=name, target=build, origin=self._now.origin, fields=names))
+        if [fields, container, build].count(None) != 2:
+            raise Error(f"the pickled type '{name}' needs exactly one of fields=, container= and build=")
+        entry = PickleType(name=name, target=build, origin=self._now.origin)
+        entry.fields, entry.base = _texts(fields or ()), container if fields is None else "namedtuple"
+        self._add(self.pickle_types, entry)
 
     def _register(self, origin: str, load: Callable[[], object]) -> None:
         """Run one plugin's hook apart from the others', and keep what it adds only if all goes well."""
@@ -242,12 +251,18 @@ class Registry:
         if self._now.added is not None:
             self._now.added.append((table, entry))
             return
-        rivals = [rival for rival in table.values() if rival.name == name]
+        contested = name in table or name in table.contested
+        rivals = [rival for rival in table.values() if rival.name == name] if contested else []
         if not rivals:
             table[name] = entry
             return
-        if isinstance(entry, PickleType) and entry.fields and entry.fields == getattr(rivals[0], "fields", None):
+        if (
+            isinstance(entry, PickleType)
+            and entry.base
+            and vars(entry) | {"origin": ""} == vars(rivals[0]) | {"origin": ""}
+        ):
             return  # two plugins may well both know one namedtuple
+        table.contested.add(name)
         if name in table and rivals[0].origin != _NAME:  # neither has the better claim
             table[f"{name}@{rivals[0].origin}"] = table.pop(name)
         table[f"{name}@{entry.origin}"] = entry

@@ -9,7 +9,7 @@ from zlib_ng.zlib_ng import crc32
 
 from .._errors import Error
 from .._ir.data import CHUNK, Access, Data, combined, pieces
-from .._ir.tensor import Tensor
+from .._ir.tensor import Tensor, blaming
 from .._workers import Workers
 from .store import Sink
 
@@ -31,7 +31,7 @@ class Checksums:
         """A small tensor's bytes."""
         try:
             chunk = tensor.data.read()
-        except Error as error:
+        except Error as error:  # `blaming` would cost as much as the read
             error._tensor = tensor
             raise
         self._whole[tensor] = crc32(chunk)
@@ -45,11 +45,8 @@ class Checksums:
             write(chunk)
             self.advance(len(chunk))
 
-        try:
+        with blaming(tensor):
             self._parts.setdefault(tensor, {})[start] = stop, tensor.data._pour(start, stop, passing)
-        except Error as error:
-            error._tensor = tensor
-            raise
 
     def start(self, tensor: Tensor) -> None:
         """Begin to read a tensor only for its checksum."""

@@ -3,11 +3,12 @@
 import inspect
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from typing import Any
 
 from .._errors import Error, suggest
 from .._pipeline.transforming import transform_options
 from .._plugins.calling import read_options, write_options
-from .._plugins.registry import Entry, FormatEntry, Registry
+from .._plugins.registry import Entry, FormatEntry, Registry, Table
 from .._plugins.specs import usage
 from .terminal import columns, show
 
@@ -22,7 +23,7 @@ def run(arguments: Namespace, registry: Registry) -> int:
 
 
 def _listing(registry: Registry) -> Iterator[str]:
-    tables = registry.formats, registry.transforms, registry.frameworks, registry.filesystems
+    tables: list[Table[Any]] = [registry.formats, registry.transforms, registry.frameworks, registry.filesystems]
     for table in filter(None, tables):
         yield f"{table.what.capitalize()}s"
         yield from columns([(f"  {name}", *_facts(table[name])) for name in sorted(table)])

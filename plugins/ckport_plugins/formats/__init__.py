@@ -19,7 +19,7 @@ def ckport_register(registry: ckport.Registry) -> None:
     add("npy", "npy:Npy", "one NumPy array", suffixes=[".npy"], magic=b"\x93NUMPY")
     add("flax", "flax:Flax", "Flax's msgpack", suffixes=[".msgpack"], step_name="checkpoint_{}")
     add("orbax", "orbax:Orbax", "Orbax directories of every version", suffixes=[".orbax"], parts=["*"], step_name="{}")
-    add("apax", "apax:Apax", "apax model directories", parts=["config.yaml"])
+    add("apax", "apax:Apax", "apax model directories", refines="orbax", parts=["config.yaml"])
     add("torch", "torch:Torch", "torch.save files of every version, and Hugging Face directories",
         suffixes=[".pt", ".pth", ".bin"], parts=sharded)  # fmt: skip
     add("torch-dcp", "torch_dcp:TorchDcp", "torch.distributed.checkpoint directories",
@@ -31,8 +31,7 @@ def ckport_register(registry: ckport.Registry) -> None:
     add("trax-trajectories", "trax_trajectories:Trajectories", "directories of Trax's trajectory shards")
     add("dopamine", "dopamine:Dopamine", "Dopamine's JAX agents", refines="pickle", parts=["*_ckpt.*", "sentinel_*"])
     add("tensorflow", "tensorflow:TensorFlow", "TensorFlow checkpoints and SavedModel variables", writes=False,
-        parts=["*.data-*-of-*", "*.meta", "checkpoint", "saved_model.pb"], requires=["tensorflow"],
-        extra="tensorflow")  # fmt: skip
+        parts=["*-of-*", "*.meta", "checkpoint", "saved_model.pb"])  # fmt: skip
     add("keras", "keras:Keras", "Keras .h5, .weights.h5 and .keras", writes=False, magic=[b"\x89HDF", b"PK"],
         suffixes=[".h5", ".hdf5", ".keras"], requires=["h5py"], extra="keras")  # fmt: skip
     pickled_types.register(registry)

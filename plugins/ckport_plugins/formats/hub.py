@@ -94,7 +94,7 @@ class Hub:
             return target
         if not target.name.endswith(self.suffix):
             raise Error(f"shards need a directory, or a name that ends in {self.suffix}.")
-        files = {}
+        files: dict[Path, str] = {}
         for number, paths in enumerate(groups, 1):
             name = f"{target.name.removesuffix(self.suffix)}-{number:05}-of-{len(groups):05}{self.suffix}"
             write_file(

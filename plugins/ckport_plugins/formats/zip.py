@@ -55,11 +55,36 @@ class Archive:
             raise Damaged("two of its members have one name")
         if sum(member.packed for member in self.members.values()) > data.size:
             raise Damaged("its members overlap or reach past its end")
-        #: torch can be told to write no checksums, and then all are zero.
-        self._has_checksums = any(member.crc for member in self.members.values())
+        # torch can be told to write no checksums, and then all are zero.
+        self._checked = any(member.crc for member in self.members.values())
+        self._last: tuple[str | None, Data] = None, data  # `peek` and `rest` come in pairs
 
-    def open(self, name: str, *, checked: bool = True) -> Data:
+    def open(self, name: str) -> Data:
         """A member's bytes, held against its checksum as they are read."""
+        return self.rest(name, b"")
+
+    def peek(self, name: str, count: int) -> bytes:
+        """Up to `count` of a member's first bytes, at the cost of only those."""
+        packed, found = self._packed(name), b""
+        if self.members[name].method == _STORED:
+            return packed.read(0, min(count, packed.size))
+        for chunk in _inflate(packed, name, step=4096):
+            if len(found := found + chunk) >= count:
+                break
+        return found[:count]
+
+    def rest(self, name: str, before: bytes) -> Data:
+        """What follows `before` in a member, held against the member's checksum as it is read."""
+        data, member = self._packed(name), self.members[name]
+        if member.method == _STORED:
+            data = data.slice(len(before))
+        else:
+            data = Data.stream(max(member.size - len(before), 0), partial(_inflate, data, name, skip=len(before)))
+        return data.checked(member.crc, f"the member '{name}'", seed=zlib_ng.crc32(before)) if self._checked else data
+
+    def _packed(self, name: str) -> Data:
+        if self._last[0] == name:
+            return self._last[1]
         if name not in self.members:
             raise Damaged(f"it lacks the member '{name}'")
         flags, method, _, packed, size, offset = self.members[name]
@@ -68,21 +93,12 @@ class Archive:
             raise Damaged(f"the header of its member '{name}' is broken")
         if flags & _ENCRYPTED or method not in (_STORED, _DEFLATED):
             raise Error(f"its member '{name}' is encrypted, or compressed by method {method}. Pack it again plainly.")
-        start = offset + _LOCAL.size + header[9] + header[10]
-        data = self._data.slice(start, start + packed)
         if method == _DEFLATED:
             check_limit("inflation", size // max(packed, 1), "decompressed bytes for each compressed one")
-            data = Data.stream(size, partial(_inflate, data, name))
-        return self.check(name, data) if checked else data
-
-    def check(self, name: str, rest: Data, before: bytes = b"") -> Data:
-        """`rest` of a member, whose first bytes `before` have been read, with the member's checksum."""
-        if not self._has_checksums:
-            return rest
-        return rest.checked(self.members[name].crc, f"the member '{name}'", seed=zlib_ng.crc32(before))
-
-    def is_stored(self, name: str) -> bool:
-        return self.members[name].method == _STORED
+        start = offset + _LOCAL.size + header[9] + header[10]
+        data = self._data.slice(start, start + packed)
+        self._last = name, data
+        return data
 
     def _find_directory(self) -> tuple[int, int, int, bytes]:
         data = self._data
@@ -133,15 +149,16 @@ def _zip64_numbers(extra: bytes) -> list[int]:
         extra = extra[4 + size :]
 
 
-def _inflate(packed: Data, name: str) -> Iterator[bytes]:
+def _inflate(packed: Data, name: str, *, skip: int = 0, step: int = _CHUNK) -> Iterator[bytes]:
     inflater = zlib_ng.decompressobj(-15)
     try:
-        for chunk in packed.chunks():
-            while chunk and not inflater.eof:
-                yield inflater.decompress(chunk, _CHUNK)
-                chunk = inflater.unconsumed_tail
-        yield inflater.flush()
-    except zlib_ng.error as error:
+        for start in range(0, packed.size, step):
+            chunk, out = packed.read(start, min(start + step, packed.size)), b""
+            while (chunk or len(out) == step) and not inflater.eof:
+                out, chunk = inflater.decompress(chunk, step), inflater.unconsumed_tail
+                yield out[skip:]
+                skip = max(skip - len(out), 0)
+    except zlib_ng.error as error:  # type: ignore[misc]
         raise Damaged(f"its member '{name}' does not decompress ({error})") from error
 
 

@@ -1,0 +1,147 @@
+"""ALF's runs: `ckpt-N` is a torch file of {module: state dict, "global_step": N}.
+
+Since 2020 the optimizers and the replay buffer lie in `ckpt-N-optimizer` and `ckpt-N-replay_buffer`, under the same
+module names. `ckpt-structure*.json` show the three files' keys, for people.
+"""
+
+import dataclasses
+import json
+import re
+from typing import Any
+
+from ckport import Checkpoint, Context, Damaged, Data, Error, Location, Node, Step, Tensor, note
+
+from .torch import Torch, read_torch, write_torch
+
+_NAME = re.compile(r"(?P<main>ckpt-(?P<step>-?\d+|best))(-optimizer|-replay_buffer|-rank-state)?(?P<rank>-rank\d+)?")
+_OPTIMIZER, _REPLAY = "-optimizer", "-replay_buffer"
+_STEP = "global_step"
+
+
+class Alf:
+    """An ALF run or one of its steps, with the optimizer and replay-buffer files merged in.
+
+    optimizer=false, replay_buffer=false and data_transformers=false leave those out, and ignore=PREFIX,… the keys of
+    any module that start so. Writing splits the state into ALF's three files again.
+
+    Example: ckport convert train/algorithm policy.safetensors --from 'alf optimizer=false replay_buffer=false'
+    """
+
+    holds = dataclasses.replace(Torch.holds, record=False)
+
+    def sniff(self, source: Location, base: Checkpoint) -> bool:
+        is_step = (match := _NAME.fullmatch(source.name)) is not None and match["main"] == source.name
+        return is_step and ((_STEP,) in base or (source.parent / f"{source.name}{_OPTIMIZER}").exists())
+
+    def locate(self, source: Location) -> Location | None:
+        match = _NAME.fullmatch(source.name)
+        return source.parent / match["main"] if match and source.exists() and match["main"] != source.name else None
+
+    def steps(self, directory: Location) -> list[Step]:
+        if not any(map(_NAME.fullmatch, directory.names())):
+            directory = directory / "train" / "algorithm"
+        found: dict[str, list[Location]] = {}
+        for match in filter(None, map(_NAME.fullmatch, directory.names())):
+            found.setdefault(match["step"], []).append(directory / match[0])
+        steps = [
+            Step(
+                None if key == "best" else int(key), files[0], tuple(files), "best" if key == "best" else None, "ckpt-"
+            )
+            for key, files in found.items()
+            if files[0].name == f"ckpt-{key}"
+        ]
+        steps.sort(key=lambda step: (step.number is None, -(step.number or 0)))
+        return steps if any(len(step.files) > 1 or _is_torch(step.location) for step in steps) else []
+
+    def read(
+        self,
+        source: Location,
+        base: Checkpoint,
+        context: Context,
+        *,
+        optimizer: bool = True,
+        replay_buffer: bool = True,
+        data_transformers: bool = True,
+        ignore: tuple[str, ...] = (),
+    ) -> Checkpoint:
+        root, names = base.to_nodes(), source.parent.names()
+        if not isinstance(root, Node):
+            raise Error("it is a torch file, but not ALF's dict of modules. Leave out --from.")
+        wanted = {"": True, _OPTIMIZER: optimizer, _REPLAY: replay_buffer}
+        is_split = any(f"{source.name}{side}" in names for side in (_OPTIMIZER, _REPLAY))
+        for side in (side for side in (_OPTIMIZER, _REPLAY) if wanted[side]):
+            if is_split or f"ckpt-structure{side}.json" in names:
+                _merge(root, source.parent / f"{source.name}{side}", side, context)
+        if ranks := [name for name in names if name.startswith(f"{source.name}-") and re.search(r"-rank\d+$", name)]:
+            note(
+                f"The files of single ranks, such as {ranks[0]}, were not read. Open each with --from torch.", loss=True
+            )
+        prefixes = (*ignore, *["_data_transformer"] * (not data_transformers))
+        for module in _modules(root).values():
+            for key in [k for k, value in module.items() if not wanted[_side(k, value)] or str(k).startswith(prefixes)]:
+                del module[key]
+        return Checkpoint.from_tree(root, metadata=dataclasses.replace(base.metadata, step=_step_in(root)))
+
+    def prepare(self, ckpt: Checkpoint, target: Location, step: int) -> Checkpoint:
+        root = ckpt.to_nodes()
+        if not isinstance(root, Node) or root.kind.is_sequence or not _modules(root):
+            raise Error("ALF wants a state dict under each module's name. Put it under one with -t 'nest algorithm'.")
+        if type(step) is not int:
+            raise Error(f"ALF's steps are whole numbers, not {step}. Pass step=N.")
+        if _step_in(root) != step:  # the trainer keeps it as a 0-d array
+            root[_STEP] = Tensor("int64", (), Data.of(step.to_bytes(8, "little", signed=True)))
+        return Checkpoint.from_tree(root, metadata=ckpt.metadata)
+
+    def write(self, ckpt: Checkpoint, target: Location, step: int) -> Location:
+        root = ckpt.to_nodes()
+        if (target.destination / "train" / "algorithm").is_dir():
+            target = target / "train" / "algorithm"
+        for side in (_OPTIMIZER, _REPLAY, ""):
+            part = Node(root.kind, root if side == "" else {})
+            for name, module in _modules(root).items():
+                own = {key: value for key, value in module.items() if _side(key, value) == side}
+                part[name] = Node(module.kind, own) if side == "" else own
+            write_torch(Checkpoint.from_tree(part), target / f"ckpt-{step}{side}")
+            with (target / f"ckpt-structure{side}.json").create(replace=True) as out:
+                out.write(json.dumps(_skeleton(part), indent=4).encode())
+        return target / f"ckpt-{step}"
+
+
+def _is_torch(file: Location) -> bool:
+    try:
+        return file.is_file() and Torch().sniff(file)
+    except Damaged:
+        return False
+
+
+def _modules(root: Node) -> dict[Any, Node]:
+    return {name: value for name, value in root.items() if isinstance(value, Node) and value.kind.base == "dict"}
+
+
+def _side(key: object, value: object) -> str:
+    """The file that an entry of a module belongs in."""
+    if "_optimizers." in str(key) and isinstance(value, dict) and "param_groups" in value:
+        return _OPTIMIZER
+    return _REPLAY if str(key).startswith("_replay_buffer.") else ""
+
+
+def _merge(root: Node, file: Location, side: str, context: Context) -> None:
+    if not file.exists():
+        raise Damaged(f"{file} is missing. To do without it, pass --from 'alf {side[1:]}=false'.")
+    try:
+        for name, module in read_torch(file.decompressed.data(), context.registry).to_nodes().items():
+            root.setdefault(name, Node()).update(module)
+    except Damaged as error:
+        raise Damaged(f"in {file}, {error}") from error
+
+
+def _step_in(root: Node) -> int | None:
+    step = root.get(_STEP)
+    if isinstance(step, Tensor) and not step.shape and step.dtype.startswith("int"):
+        return int.from_bytes(step.data.read(), "little", signed=True)
+    return step if type(step) is int else None
+
+
+def _skeleton(value: Any) -> Any:
+    is_dict = isinstance(value, dict) and not (isinstance(value, Node) and value.kind.is_sequence)
+    return {str(key): _skeleton(child) for key, child in value.items()} if is_dict else -1

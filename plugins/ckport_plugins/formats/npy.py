@@ -1,0 +1,144 @@
+"""NumPy's .npy: a magic number, a Python dict of `descr`, `fortran_order` and `shape`, and the bytes.
+
+The codec is public: other formats may build on it.
+"""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+from ckport import Checkpoint, Context, Damaged, Data, Error, Holds, Location, Output, Registry, Tensor, dtypes, note
+
+from .arrays import Element, array
+
+__all__ = ["MAGIC", "Header", "Npy", "holds_dtype", "npy_header", "read_npy", "write_npy"]
+
+MAGIC = b"\x93NUMPY"
+_LONGEST = 1 << 16  # NumPy itself stops at 10,000
+
+
+class Header(NamedTuple):
+    text: bytes  # all of it, from the magic number on
+    element: Element | None  # None for objects, which follow as a pickle
+    shape: tuple[int, ...]
+    fortran: bool
+
+    @classmethod
+    def of(cls, data: Data) -> "Header":
+        return cls.read(data.read(0, min(data.size, 128)), partial(data.read, 0))
+
+    @classmethod
+    def read(cls, start: bytes, more: Callable[[int], bytes]) -> "Header":
+        """From a record's first bytes, and a function that gives as many of them as turn out to be needed."""
+        if not start.startswith(MAGIC) or len(start) < 12:
+            raise Damaged("an array does not start as .npy does")
+        first = 10 if start[6] == 1 else 12
+        end = first + int.from_bytes(start[8:first], "little")
+        if end > _LONGEST:
+            raise Damaged("an array's header is too long")
+        return _parse(start[:end] if end <= len(start) else more(end), first)
+
+    @property
+    def end(self) -> int:
+        """The size of the whole record."""
+        return len(self.text) + (math.prod(self.shape) * self.element.size if self.element else 0)
+
+    def value(self, content: Data, registry: Registry | None = None, void: str | None = None) -> Any:
+        """The tensor in the bytes that follow the header, or the tree of an array of objects."""
+        element = self.element
+        if element is None:
+            from .pickle import read_pickle
+
+            if registry is None:
+                raise Error("it holds an array of objects, where only numbers are expected.")
+            return read_pickle(content, registry).to_nodes()
+        if element.dtype.startswith("void") and not element.fields:
+            if void is not None and dtypes.itemsize(void) == element.size:
+                element = Element(void)
+            elif element.size <= 2:
+                like = "bfloat16" if element.size == 2 else "float8_e4m3fn"
+                note(f"NumPy did not record the type of the {element.dtype} arrays. Give it, as in void={like}.")
+        return array(element, self.shape, self.fortran, content)
+
+
+@lru_cache(1024)
+def _parse(text: bytes, first: int) -> Header:
+    import ast
+    import re
+
+    try:
+        source = re.sub(
+            r"(?<=\d)L(?=[,)])", "", text[first:].decode("utf-8" if text[6] >= 3 else "latin-1")
+        )  # Python 2
+        facts = ast.literal_eval(source.strip())
+        shape = tuple(facts["shape"])
+        if not all(type(size) is int and size >= 0 for size in shape) or len(shape) > 64:
+            raise ValueError
+        return Header(text, _element(facts["descr"]), shape, bool(facts["fortran_order"]))
+    except (ValueError, SyntaxError, TypeError, LookupError, AttributeError, MemoryError, RecursionError) as error:
+        raise Damaged("an array's header is malformed") from error
+
+
+def _element(descr: Any) -> Element | None:
+    if isinstance(descr, str):
+        if descr == "<f1":  # how NumPy records ml_dtypes' float8_e5m2, which it then cannot load
+            return Element("float8_e5m2")
+        return None if descr.lstrip("|<").startswith("O") else Element(*dtypes.from_descr(descr))
+    fields, offset = [], 0
+    for name, each, *extent in descr:
+        inner, shape = _element(each), tuple(extent[0]) if extent else ()
+        if inner is None:
+            return None
+        if name:  # padding has none
+            fields.append((name if isinstance(name, str) else name[1], offset, inner, shape))
+        offset += inner.size * math.prod(map(int, shape))
+    return Element(f"void{8 * offset}", fields=tuple(fields))
+
+
+def read_npy(data: Data, registry: Registry | None = None, void: str | None = None) -> Any:
+    """The lazy tensor in one .npy record. An array of objects needs a `registry`, and gives its tree."""
+    header = Header.of(data)
+    if header.element is not None and data.size > header.end:
+        note(f"{data.size - header.end:,} bytes after the end of the first array were not read.", loss=True)
+    return header.value(data.slice(len(header.text), header.end if header.element else None), registry, void)
+
+
+def holds_dtype(dtype: str) -> bool:
+    """Whether np.load gives the dtype back."""
+    return dtypes.to_descr(dtype) is not None
+
+
+@lru_cache(1024)
+def npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
+    text = f"{{'descr': '{dtypes.to_descr(dtype)}', 'fortran_order': False, 'shape': {shape}, }}".encode()
+    text += b" " * (-(len(text) + 11) % 64) + b"\n"
+    return MAGIC + b"\x01\x00" + len(text).to_bytes(2, "little") + text
+
+
+def write_npy(tensor: Tensor, out: Output) -> None:
+    out.write(npy_header(tensor.dtype, tensor.shape))
+    out.write_tensor(tensor)
+
+
+class Npy:
+    """One NumPy array. An array of objects, as np.save makes of a dict, opens as its tree.
+
+    void=DTYPE names the type of an array that NumPy saved as raw bytes, as it does bfloat16.
+
+    Example: ckport convert model.safetensors embedding.npy -t 'subtree wte.weight'
+    """
+
+    holds = Holds(dtypes=holds_dtype, sep=None, bare_root=True)
+
+    def read(self, source: Location, context: Context, *, void: str | None = None) -> Checkpoint:
+        return Checkpoint.from_tree(read_npy(source.data(), context.registry, void))
+
+    def prepare(self, ckpt: Checkpoint, target: Location) -> Checkpoint:
+        if () not in ckpt.tensors:
+            raise Error("npy holds exactly one tensor. Take one out with -t 'subtree PATH', or write an npz.")
+        return ckpt
+
+    def write(self, ckpt: Checkpoint, target: Location) -> None:
+        with target.create() as out:
+            write_npy(ckpt.tensors[()], out)

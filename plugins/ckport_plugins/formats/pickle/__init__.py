@@ -1,0 +1,89 @@
+"""Pickles, which are never run. The codec is public: other formats may build on it."""
+
+import re
+from typing import Literal
+
+from ckport import Checkpoint, Context, Data, Error, Holds, Location, Output, Registry, note
+
+from .machine import CutShort, Global, Machine, Payload, Record, plain
+from .objects import attributes, bytes_of, entries, to_checkpoint
+from .writer import Pickler, holds_dtype, registered_only
+
+__all__ = [
+    "Global",
+    "Machine",
+    "Payload",
+    "Pickle",
+    "Pickler",
+    "Protocol",
+    "Record",
+    "attributes",
+    "bytes_of",
+    "entries",
+    "plain",
+    "read_pickle",
+    "registered_only",
+    "to_checkpoint",
+    "write_pickle",
+]
+
+Protocol = Literal[2, 3, 4]
+# Protocols 0 and 1 have no magic number, but a checkpoint starts with a container or a class.
+_OLD_START = re.compile(rb"\([dlt]p\d|\(+[\](}cIFSVKNUXi]|[}\]][qr(]|c[\w.]+\r?\n[\w.]+\r?\n")
+_TORCH_STREAM = re.compile(rb"\x80.(\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19", re.DOTALL)
+
+
+def read_pickle(data: Data, registry: Registry) -> Checkpoint:
+    """The tree of the pickle in `data`."""
+    machine = Machine(data)
+    root = machine.load()
+    if left := data.size - machine.file.tell():
+        note(f"{left:,} bytes after the end of the first pickle were not read.", loss=True)
+    return to_checkpoint(root, registry, machine.record)
+
+
+def write_pickle(ckpt: Checkpoint, out: Output, registry: Registry, protocol: Protocol = 4) -> None:
+    """Write the tree with NumPy arrays for its tensors, naming no class that is not registered."""
+    Pickler(out, protocol).dump(registered_only(ckpt, registry), ckpt.metadata.record)
+
+
+class Pickle:
+    """A pickle of any protocol, from Python 2 or 3, plain or compressed. Nothing that it names is imported or called.
+
+    A class that is not registered as plain data opens as its fields, and is written as a plain container.
+    The result loads under NumPy 1 and 2; protocol=2 also serves Python 2.
+
+    Example: ckport convert state.pkl.gz state.safetensors
+    """
+
+    holds = Holds(
+        dtypes=holds_dtype,
+        sep=None,
+        kind=lambda kind: kind,  # `prepare` has already dealt with foreign classes
+        int_keys=True,
+        bare_root=True,
+        values=lambda value: True,
+        ties=True,
+        record=True,
+    )
+
+    def sniff(self, source: Location) -> bool:
+        head = source.head
+        if not (head[:1] == b"\x80" and head[1:2] in b"\x02\x03\x04\x05") and not _OLD_START.match(head):
+            return False
+        try:
+            Machine(Data.of(head), persistent=lambda identifier: None).load()
+        except Error as error:
+            return isinstance(error, CutShort) or head[1:3] in (b"\x04\x95", b"\x05\x95")
+        return not _TORCH_STREAM.match(head)
+
+    def read(self, source: Location, context: Context) -> Checkpoint:
+        return read_pickle(source.data(), context.registry)
+
+    def prepare(self, ckpt: Checkpoint, target: Location, context: Context) -> Checkpoint:
+        return registered_only(ckpt, context.registry)
+
+    def write(self, ckpt: Checkpoint, target: Location, context: Context, *, protocol: Protocol = 4) -> None:
+        ending = target.name.lower().rpartition(".")[2]
+        with target.create(compress=ending if ending in ("gz", "bz2", "xz", "zst") else None) as out:
+            write_pickle(ckpt, out, context.registry, protocol)

@@ -1,0 +1,398 @@
+"""Runs a pickle's opcodes without running the pickle.
+
+Nothing is imported, looked up or called. A global is only its name, a call is only a `Record` of its arguments, and a
+large payload is only the place where it lies in the file.
+"""
+
+import codecs
+import reprlib
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ckport import Damaged, Data, Error, check_limit, limit
+
+RECORD_MARK = "ckport structure record "  # starts a string that is pushed and popped, which no loader ever sees
+_INLINE = 256  # longer payloads stay in the file
+_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+_BATCH = range(1 << 16)  # opcodes between two looks at the limits
+
+
+@dataclass(frozen=True, slots=True)
+class Global:
+    """A class or function that the file names."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Record:
+    """A call that was not made, and all that the file then did to its result."""
+
+    __slots__ = ("args", "entries", "items", "kwargs", "name", "state")
+
+    def __init__(self, name: str, args: tuple[Any, ...]) -> None:
+        self.name, self.args = name, args
+        self.kwargs: Any = None
+        self.state: Any = None
+        self.items: list[Any] | None = None  # appended or added
+        self.entries: dict[Any, Any] | None = None  # set by key
+
+    def __repr__(self) -> str:
+        plain = [_key(each) for each in self.args[:4] if isinstance(each, int | float | str | bytes | Payload)]
+        return f"{self.name}({', '.join(map(reprlib.repr, plain))})"
+
+
+@dataclass(slots=True, eq=False)
+class Payload:
+    """A string that stays in the file. Python 2's `str` may be either text or bytes; only its use tells."""
+
+    data: Data
+    type: Literal["bytes", "text", "either"]
+
+    def value(self) -> str | bytes:
+        check_limit("header", self.data.size, "bytes in one plain value")
+        content = self.data.read()
+        if self.type == "bytes":
+            return content
+        try:
+            return content.decode("utf-8", "surrogatepass" if self.type == "text" else "strict")
+        except UnicodeDecodeError:
+            if self.type == "text":
+                raise Damaged("one of its strings is not UTF-8") from None
+            return content
+
+
+def plain(value: Any) -> Any:
+    """A `Payload` as its text or bytes; anything else as it is."""
+    return value.value() if type(value) is Payload else value
+
+
+class CutShort(Damaged):
+    def __init__(self) -> None:
+        super().__init__("its pickle is cut short")
+
+
+class Machine:
+    """Reads one pickle after another from `data`. `persistent` gives what stands for a persistent id."""
+
+    def __init__(self, data: Data, persistent: Callable[[Any], Any] | None = None) -> None:
+        self.data, self.file = data, data.open()
+        self.record: str | None = None
+        self._persistent = persistent
+        self._stack: list[Any] = []
+        self._marks: list[int] = []
+        self._memo: dict[int, Any] = {}
+        self._members = 0
+
+    def load(self) -> Any:
+        self._stack, self._marks, self._memo = [], [], {}
+        try:
+            for batch in range(1, 1 << 40):
+                if self._run():
+                    if len(self._stack) != 1 or self._marks:
+                        raise ValueError("it ends in the middle of an object")
+                    return self._stack.pop()
+                # A tensor takes about 40 opcodes and 12 places in the memo.
+                counts = len(self._stack), len(self._marks), self._members // 2, len(self._memo) // 3, batch << 12
+                check_limit("leaves", max(counts), "leaves")
+        except (IndexError, KeyError, ValueError, TypeError, AttributeError, OverflowError, struct.error) as error:
+            if self.file.tell() >= self.data.size and not self.data.read(self.data.size - 1).endswith(b"."):
+                raise CutShort from error
+            raise Damaged(f"its pickle is broken before byte {self.file.tell():,} ({error})") from error
+
+    def _run(self) -> bool:
+        """A batch of opcodes, the most common ones inline. True at STOP."""
+        read, stack, memo, marks = self.file.read, self._stack, self._memo, self._marks
+        push = stack.append
+        for _ in _BATCH:
+            code = read(1)
+            if code == b"\x94":  # MEMOIZE
+                memo[len(memo)] = stack[-1]
+            elif code == b"h":  # BINGET
+                push(memo[read(1)[0]])
+            elif code == b"K":  # BININT1
+                push(read(1)[0])
+            elif code == b"r":  # LONG_BINPUT
+                memo[int.from_bytes(read(4), "little")] = stack[-1]
+            elif code == b"(":  # MARK
+                marks.append(len(stack))
+            elif code == b"t":  # TUPLE
+                start = marks.pop()
+                stack[start:] = (tuple(stack[start:]),)
+            elif code == b"\x86":  # TUPLE2
+                stack[-1] = (stack[-2], stack.pop())
+            elif code == b"\x85":  # TUPLE1
+                stack[-1] = (stack[-1],)
+            elif code == b"R" or code == b"\x81":  # REDUCE, NEWOBJ
+                stack[-1] = _call(stack[-2], stack.pop())
+            elif code in _CONSTANTS:
+                push(_CONSTANTS[code])
+            elif code in _STRINGS:
+                push(self._string(*_STRINGS[code]))
+            elif code == b".":
+                return True
+            elif code in _OTHERS:
+                _OTHERS[code](self)
+            elif not code:
+                raise CutShort
+            else:
+                raise ValueError(f"{code!r} is no opcode")
+        return False
+
+    def _take(self, size: int) -> bytes:
+        if not 0 <= size <= self.data.size or len(found := self.file.read(size)) < size:
+            raise CutShort
+        return found
+
+    def _number(self, width: int, *, signed: bool = False) -> int:
+        return int.from_bytes(self._take(width), "little", signed=signed)
+
+    def _line(self) -> bytes:
+        line = self.file.readline(limit("header") + 1)
+        check_limit("header", len(line), "bytes in one line of a protocol 0 pickle")
+        if not line.endswith(b"\n"):
+            raise CutShort
+        return line[:-1].removesuffix(b"\r") if len(line) < _INLINE else line[:-1]
+
+    def _string(self, width: int, kind: Literal["bytes", "text", "either"]) -> Any:
+        size = self._number(width)
+        if size > _INLINE:
+            end = self.file.seek(size, 1) if size <= self.data.size else size
+            if end > self.data.size:
+                raise CutShort
+            return Payload(self.data.slice(end - size, end), kind)
+        return _inline(self._take(size), kind)
+
+    def _quoted(self) -> None:
+        line = self._line().removesuffix(b"\r")
+        if len(line) < 2 or line[0] != line[-1] or line[0] not in b"\"'":
+            raise ValueError("a string lacks its quotes")
+        self._stack.append(_inline(codecs.escape_decode(line[1:-1])[0], "either"))
+
+    def _marked(self) -> list[Any]:
+        start = self._marks.pop()
+        items = self._stack[start:]
+        del self._stack[start:]
+        return items
+
+    def _append(self, items: list[Any]) -> None:
+        self._members += len(items)
+        target = self._stack[-1]
+        if type(target) is Record:
+            target.items = target.items or []
+            target = target.items
+        list.extend(target, items)
+
+    def _set(self, items: list[Any]) -> None:
+        self._members += len(items) // 2
+        target = self._stack[-1]
+        if type(target) is Record:
+            target.entries = target.entries or {}
+            target = target.entries
+        keys = [key if type(key) is str else _key(key) for key in items[::2]]
+        dict.update(target, zip(keys, items[1::2], strict=True))
+
+    def _dict(self) -> None:
+        items = self._marked()
+        self._stack.append({})
+        self._set(items)
+
+    def _build(self) -> None:
+        state = self._stack.pop()
+        if type(self._stack[-1]) is not Record:
+            raise TypeError("only an object can be given a state")
+        self._stack[-1].state = state
+
+    def _pop(self) -> None:
+        if self._marks and self._marks[-1] == len(self._stack):
+            self._marks.pop()
+        elif isinstance(top := self._stack.pop(), str | Payload) and not self._stack:
+            text = plain(top)
+            self.record = text.removeprefix(RECORD_MARK) if str(text[:32]).startswith(RECORD_MARK) else None
+
+    def _global(self, module: Any, name: Any) -> Global:
+        module, name = (plain(each) for each in (module, name))
+        module, name = (each.decode() if isinstance(each, bytes) else each for each in (module, name))
+        return Global(_MODULES.get(module, module).replace("numpy._core", "numpy.core") + "." + name)
+
+    def _stack_global(self) -> None:
+        self._stack[-1] = self._global(self._stack[-2], self._stack.pop())
+
+    def _instance(self) -> None:
+        self._stack.append(_call(self._global(self._line(), self._line()), tuple(self._marked())))
+
+    def _object(self) -> None:
+        callee, *args = self._marked()
+        self._stack.append(_call(callee, tuple(args)))
+
+    def _new_with_keywords(self) -> None:
+        keywords, args = self._stack.pop(), self._stack.pop()
+        record = self._stack[-1] = _call(self._stack[-1], args)
+        record.kwargs = keywords
+
+    def _load_persistent(self, identifier: Any) -> None:
+        if self._persistent is None:
+            raise Error(
+                "its pickle refers to data that is kept elsewhere. Name the archive or checkpoint that holds it."
+            )
+        self._stack.append(self._persistent(identifier))
+
+    def _out_of_band(self) -> None:
+        raise Error("its pickle was saved with out-of-band buffers, which are not in the file.")
+
+    def _last(self, count: int) -> list[Any]:
+        return [self._stack.pop() for _ in range(count)][::-1]
+
+
+def _inline(content: bytes, kind: str) -> Any:
+    if kind == "either":
+        return Payload(Data.of(content) if len(content) < 1 << 16 else Data.spool([content]), "either")
+    return content.decode("utf-8", "surrogatepass") if kind == "text" else content
+
+
+def _escaped(line: bytes) -> Any:
+    text = line.decode("raw-unicode-escape")
+    return text if len(text) < 1 << 16 else Payload(Data.spool([text.encode("utf-8", "surrogatepass")]), "text")
+
+
+def _key(key: Any, room: list[int] | None = None) -> Any:
+    """A key that is cheap to hash and to show, which a deep or much-shared tuple is not."""
+    if type(key) is tuple:
+        room = room or [256]
+        room[0] -= len(key) + 1
+        if room[0] < 0:
+            raise ValueError("a key is too large")
+        return tuple(_key(each, room) for each in key)
+    if type(key) is Record and key.name == "numpy.core.multiarray.scalar":
+        code, content = plain(key.args[0].args[0]), key.args[1]
+        content = content.data.read() if type(content) is Payload else content
+        content = plain(content.args[0]).encode("latin-1") if type(content) is Record else content
+        if code[0] in "iuU":  # NumPy's integers and strings are equal, as keys, to Python's
+            return (
+                content.decode("utf-32-le")
+                if code[0] == "U"
+                else int.from_bytes(content, "little", signed=code[0] == "i")
+            )
+        return (
+            f"{code}:{content.hex()}"
+            if code not in ("f4", "f8")
+            else struct.unpack("<f" if code == "f4" else "<d", content)[0]
+        )
+    return plain(key)
+
+
+def _call(callee: Any, args: Any) -> Record:
+    if type(args) is not tuple:
+        raise TypeError("arguments must be a tuple")
+    name = callee.name if type(callee) is Global else _class_made_by(callee)
+    if not name.startswith("copyreg.") or not args:
+        return Record(name, args)
+    if name == "copyreg.__newobj__":
+        return Record(_class_made_by(args[0]), args[1:])
+    if name != "copyreg._reconstructor":
+        return Record(name, args)
+    record, content = Record(_class_made_by(args[0]), ()), args[2]  # the arguments are (class, base, base's value)
+    if type(content) is dict:
+        record.entries = content
+    elif type(content) is list:
+        record.items = content
+    elif content is not None:
+        record.args = content if type(content) is tuple else (content,)
+    return record
+
+
+def _class_made_by(callee: Any) -> str:
+    """cloudpickle and dill store a class by value, as calls that would make it."""
+    for _ in range(4):
+        if type(callee) is Global:
+            return callee.name
+        if type(callee) is not Record:
+            raise TypeError("only a class or function can be called")
+        maker, args = callee.name.rpartition(".")[2], callee.args
+        if maker in ("_make_skeleton_class", "_make_skeleton_enum", "_create_type") and len(args) > 1:
+            return f"__main__.{plain(args[1])!s:.200}" if isinstance(args[1], str | Payload) else "__main__.class"
+        if callee.name == "builtins.getattr" and len(args) == 2 and type(args[0]) is Global:
+            return f"{args[0].name}.{plain(args[1])!s:.200}" if isinstance(args[1], str | Payload) else callee.name
+        if maker not in ("_class_setstate", "_rehydrate_skeleton_class") or not args:
+            is_class = len(args) == 3 and isinstance(args[0], str | Payload) and type(args[1]) is tuple
+            return f"__main__.{plain(args[0])!s:.200}" if is_class else callee.name
+        callee = args[0]
+    raise ValueError("a class is made by itself")
+
+
+def _text_int(line: bytes) -> int:
+    return {b"00": False, b"01": True}[line] if line in (b"00", b"01") else int(line)
+
+
+def _pushing(make: Callable[[Machine], Any]) -> Callable[[Machine], None]:
+    return lambda m: m._stack.append(make(m))
+
+
+def _big_int(m: Machine, width: int) -> int:
+    size = m._number(width)
+    check_limit("header", size, "bytes in one number")
+    return m._number(size, signed=True)
+
+
+_CONSTANTS = {b"N": None, b"\x88": True, b"\x89": False, b")": ()}
+_STRINGS: dict[bytes, tuple[int, Literal["bytes", "text", "either"]]] = {
+    b"\x8c": (1, "text"),
+    b"X": (4, "text"),
+    b"\x8d": (8, "text"),
+    b"C": (1, "bytes"),
+    b"B": (4, "bytes"),
+    b"\x8e": (8, "bytes"),
+    b"\x96": (8, "bytes"),
+    b"U": (1, "either"),
+    b"T": (4, "either"),
+}
+_OTHERS: dict[bytes, Callable[[Machine], object]] = {
+    b"\x80": lambda m: m._take(1),  # PROTO
+    b"\x95": lambda m: m._take(8),  # FRAME
+    b"0": Machine._pop,
+    b"1": Machine._marked,  # POP_MARK
+    b"2": _pushing(lambda m: m._stack[-1]),  # DUP
+    b"I": _pushing(lambda m: _text_int(m._line())),
+    b"L": _pushing(lambda m: int(m._line().removesuffix(b"L"))),
+    b"M": _pushing(lambda m: m._number(2)),
+    b"J": _pushing(lambda m: m._number(4, signed=True)),
+    b"\x8a": _pushing(lambda m: _big_int(m, 1)),
+    b"\x8b": _pushing(lambda m: _big_int(m, 4)),
+    b"F": _pushing(lambda m: float(m._line())),
+    b"G": _pushing(lambda m: struct.unpack(">d", m._take(8))[0]),
+    b"S": Machine._quoted,
+    b"V": _pushing(lambda m: _escaped(m._line())),
+    b"\x87": _pushing(lambda m: tuple(m._last(3))),
+    b"]": _pushing(lambda m: []),
+    b"l": _pushing(Machine._marked),
+    b"a": lambda m: m._append(m._last(1)),
+    b"e": lambda m: m._append(m._marked()),
+    b"}": _pushing(lambda m: {}),
+    b"d": Machine._dict,
+    b"s": lambda m: m._set(m._last(2)),
+    b"u": lambda m: m._set(m._marked()),
+    b"\x8f": _pushing(lambda m: Record("builtins.set", ())),  # a record, so that nothing in it is ever hashed
+    b"\x90": lambda m: m._append(m._marked()),
+    b"\x91": _pushing(lambda m: Record("builtins.frozenset", (m._marked(),))),
+    b"p": lambda m: m._memo.__setitem__(int(m._line()), m._stack[-1]),
+    b"q": lambda m: m._memo.__setitem__(m._number(1), m._stack[-1]),
+    b"g": _pushing(lambda m: m._memo[int(m._line())]),
+    b"j": _pushing(lambda m: m._memo[m._number(4)]),
+    b"c": _pushing(lambda m: m._global(m._line(), m._line())),
+    b"\x93": Machine._stack_global,
+    b"\x82": _pushing(lambda m: Global(f"extension.{m._number(1)}")),
+    b"\x83": _pushing(lambda m: Global(f"extension.{m._number(2)}")),
+    b"\x84": _pushing(lambda m: Global(f"extension.{m._number(4)}")),
+    b"i": Machine._instance,
+    b"o": Machine._object,
+    b"\x92": Machine._new_with_keywords,
+    b"b": Machine._build,
+    b"P": lambda m: m._load_persistent(m._line().decode()),
+    b"Q": lambda m: m._load_persistent(m._stack.pop()),
+    b"\x97": Machine._out_of_band,
+    b"\x98": lambda m: None,  # READONLY_BUFFER
+}

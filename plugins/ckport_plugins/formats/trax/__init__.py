@@ -1,0 +1,129 @@
+"""Trax's pickles. A run has `model.pkl[.gz]` and kept copies `model_STEP.pkl[.gz]`; PPO's has `model-EPOCH.pkl`."""
+
+import dataclasses
+import re
+from typing import get_args
+
+from ckport import Checkpoint, Context, Damaged, Error, Location, Step, note
+
+from ..pickle import Pickle, Protocol, read_pickle, registered_only
+from . import files, layouts
+from .layouts import Layout
+
+_NAME = re.compile(r"model(?:_(?P<kept>\d+)|-(?P<epoch>\d{6,}))?\.pkl(\.gz)?")
+_BEST = re.compile(r"(lowest|highest)_.*\.pkl\.gz")
+
+
+class Trax:
+    """Trax 1.0 to 1.4, with its shards and sidecars read in. slots=false leaves out the Loop's optimizer state.
+
+    It is written in the layout that was read, unless layout= names another; flat weights cannot be nested again.
+    With a step, a kept copy is written beside model.pkl.
+
+    Example: ckport convert run/model.pkl new_run/ --to 'trax layout=dict step=1000'
+    """
+
+    holds = dataclasses.replace(Pickle.holds, record=False)
+
+    def sniff(self, source: Location, base: Checkpoint) -> bool:
+        return layouts.shape_of(base) is not None
+
+    def locate(self, source: Location) -> Location | None:
+        if match := re.fullmatch(r"(.+)\.(weights|opt_slots\d+)\.npy\.gz|(.+)\.shard\d+", source.name):
+            mains = [match[3]] if match[3] else [f"{match[1]}.pkl.gz", f"{match[1]}.pkl"]
+            return next((source.parent / name for name in mains if (source.parent / name).is_file()), None)
+        return None
+
+    def steps(self, directory: Location, context: Context) -> list[Step]:
+        names = directory.names()
+
+        def step(name: str, number: str | None, series: str, label: str | None = None) -> Step:
+            main = directory / name
+            return Step(number and int(number), main, (main, *files.side_files(main, names)), label, series)  # type: ignore[arg-type]
+
+        matches = filter(None, map(_NAME.fullmatch, names))
+        found = [step(m[0], m["kept"] or m["epoch"], "model-" if m["epoch"] else "model_") for m in matches]
+        found.sort(key=lambda each: (each.number is not None, -(each.number or 0)))
+        best = [step(name, None, "model_", "best") for name in filter(_BEST.fullmatch, names)]
+        return found + best * (len(best) == 1) if _is_trax(found, context) else []
+
+    def read(self, source: Location, base: Checkpoint, context: Context, *, slots: bool = True) -> Checkpoint:
+        ckpt, layout = base, layouts.shape_of(base)
+        if layout == "flat":
+            ckpt, layout = files.gather(source, base, context.registry, slots)
+        return ckpt.with_metadata(layout=layout, step=layouts.step_of(ckpt))
+
+    def prepare(
+        self, ckpt: Checkpoint, target: Location, context: Context, step: int | None, *, layout: Layout | None = None
+    ) -> Checkpoint:
+        shape, was = layouts.shape_of(ckpt), ckpt.metadata.layout
+        if layout is None and shape == "flat" and was in get_args(Layout) and was in layouts.FLAT:
+            layout = was  # type: ignore[assignment]
+        layout = layout or shape or ("dict" if step is not None or target.wants_directory else None)
+        if layout is None:
+            note("The tree is no Trax training state, and was pickled as it is. Pass layout= to make it one.")
+        else:
+            ckpt = layouts.rearrange(ckpt, layout)
+        if step is not None and (type(step) is not int or step < 0):
+            raise Error(f"Trax's steps are whole numbers from 0, not {step}. Pass step=N.")
+        if step is not None and (path := layouts.step_path(layout)) and layouts.step_of(ckpt) != step:
+            ckpt = ckpt.graft(path, Checkpoint.from_tree(step))
+        files.refuse_unwritable(ckpt, layout)
+        return registered_only(ckpt, context.registry).with_metadata(layout=layout)
+
+    def write(
+        self, ckpt: Checkpoint, target: Location, context: Context, step: int | None = None, *, protocol: Protocol = 4
+    ) -> Location:
+        layout, registry = ckpt.metadata.layout, context.registry
+        is_file = target.name.lower().endswith((".pkl", ".pkl.gz")) or target.destination.is_file()
+        main = target
+        if target.wants_directory or (step is not None and not is_file):
+            if layout in layouts.PPO and type(ckpt.metadata.step) is not int:
+                raise Error("PPO names its files by epoch, and the source has none. Pass step=N.")
+            ending = ".pkl.gz" if layout in layouts.FLAT else ".pkl"
+            main = target / (f"model-{ckpt.metadata.step:06}.pkl" if layout in layouts.PPO else f"model{ending}")
+        if step is None or layout in layouts.PPO:
+            files.scatter(ckpt, main, registry, protocol, replace=False)
+            return main
+        kept = _kept_copy(main, step)
+        files.scatter(ckpt, kept, registry, protocol, replace=False)
+        latest = _step_in(main.destination, context)
+        if latest is not None and latest > step:
+            return kept  # Trax resumes from `main`, which stays the newest
+        # Renewing `main` loses nothing if its step has a kept copy too.
+        is_kept = latest is not None and _kept_copy(main.destination, latest).exists()
+        files.scatter(ckpt, main, registry, protocol, replace=is_kept)
+        return main
+
+
+def _kept_copy(main: Location, step: int) -> Location:
+    stem = files.stem_of(main.name)
+    return main.parent / f"{stem}_{step}{main.name.removeprefix(stem)}"
+
+
+def _parsed(file: Location, context: Context) -> Checkpoint | None:
+    """None for a file that is no pickle."""
+    view = file.decompressed
+    if not view.head:
+        raise Damaged("the file is empty")
+    return read_pickle(view.data(), context.registry) if Pickle().sniff(view) else None
+
+
+def _step_in(file: Location, context: Context) -> int | None:
+    try:
+        found = _parsed(file, context)
+    except Damaged:
+        return None
+    return None if found is None else layouts.step_of(found)
+
+
+def _is_trax(steps: list[Step], context: Context) -> bool:
+    """Other projects use these names too, so the newest file that opens decides."""
+    for step in steps:
+        try:
+            found = _parsed(step.location, context)
+        except Damaged:
+            continue
+        if found is not None or step is steps[-1]:
+            return found is not None and layouts.shape_of(found) is not None
+    return bool(steps)

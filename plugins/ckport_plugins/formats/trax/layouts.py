@@ -1,0 +1,140 @@
+"""The shapes of Trax's training state, and the ways between them.
+
+    tuple   ((weights, slots, opt_params), step, History, state)     1.0, 1.1; from 1.1, weights is [model, loss]
+    dict    {step, weights, loss_weights, slots, opt_params, …}      1.2
+    flat    {step, flat_weights, flat_state, …}                      from 1.3; only the model's code can nest it again
+    ppo3    ((weights, slots, opt_params), state, total_opt_step)    PPO 1.0
+    ppo4    the same, and a History                                  PPO 1.1 and 1.2
+
+`shards` (1.3.7) and `sidecars` (from 1.3.8) are flat, with the weights in files of their own.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ckport import Checkpoint, Empty, Error, Kind, Node, Tensor, note
+
+Layout = Literal["tuple", "dict", "flat", "shards", "sidecars", "ppo3", "ppo4"]
+FLAT = ("flat", "shards", "sidecars")
+PPO = ("ppo3", "ppo4")
+PAIRS, SIDECARS = "Oct-28-2020", "Mar-10-2021"  # the version_timestamp of 1.3.7, and of all later ones
+
+
+def shape_of(ckpt: Checkpoint) -> Layout | None:
+    """The layout that a tree has, if it is one of Trax's."""
+    keys = ckpt.children()
+    if "flat_weights" in keys:
+        return "flat"
+    if {"step", "weights", "slots", "opt_params"} <= set(keys):
+        return "dict"
+    if keys not in ([0, 1, 2], [0, 1, 2, 3]) or len(inner := ckpt.children((0,))) != 3:
+        return None
+    params = (0, inner[2])
+    if not isinstance(ckpt.get(params), Empty) and not any(isinstance(key, str) for key in ckpt.children(params)):
+        return None
+    if len(keys) == 4 and _integer(ckpt.get((1,))) is not None:
+        return "tuple"
+    return None if _integer(ckpt.get((2,))) is None else "ppo3" if len(keys) == 3 else "ppo4"
+
+
+def _integer(leaf: object) -> int | None:
+    if isinstance(leaf, Tensor) and not leaf.shape and "int" in leaf.dtype:
+        return int.from_bytes(leaf.data.read(), "little", signed=leaf.dtype.startswith("int"))
+    return leaf if type(leaf) is int else None
+
+
+def step_path(shape: Layout | None) -> tuple[str | int] | None:
+    """PPO's step is its epoch, which is only in the file's name."""
+    return None if shape is None or shape in PPO else (1,) if shape == "tuple" else ("step",)
+
+
+def step_of(ckpt: Checkpoint) -> int | None:
+    path = step_path(shape_of(ckpt))
+    return None if path is None else _integer(ckpt.get(path))
+
+
+@dataclass
+class _State:
+    weights: Any
+    state: Any = ()
+    loss: tuple[Any, Any] | None = None  # the loss layer's weights and state
+    slots: Any = ()
+    opt_params: Any = None
+    step: Any = 0
+    history: Any = None
+
+
+def rearrange(ckpt: Checkpoint, layout: Layout) -> Checkpoint:
+    """The same training state in another layout. A tree that is in none is taken for a model's weights."""
+    shape, root = shape_of(ckpt), ckpt.to_nodes()
+    if shape == "flat" and layout not in FLAT:
+        raise Error(f"flat weights cannot become layout={layout}: only the model's code knows their nesting.")
+    if shape is None:
+        note("The tree was written as a model's weights, with no optimizer state.")
+    if shape != layout and shape != "flat":
+        root = _compose(_decompose(root, shape, ckpt.metadata.step or 0), layout)
+    if layout == "sidecars":
+        root = _for_loop(root)
+    elif layout == "shards":
+        root["version_timestamp"] = PAIRS
+    return Checkpoint.from_tree(root, metadata=ckpt.metadata)
+
+
+def _decompose(root: Any, shape: Layout | None, step: float) -> _State:
+    if shape is None:
+        return _State(root, step=step)
+    if shape == "dict":
+        known = {"step", "weights", "loss_weights", "slots", "opt_params", "history", "version_timestamp"}
+        if others := root.keys() - known - {"state", "loss_state", "model_state"}:
+            note(f"The entries {sorted(map(str, others))} have no place in that layout, and were left out.", loss=True)
+        weights = (root["weights"], root["loss_weights"]) if "loss_weights" in root else root["weights"]
+        state = root["model_state"] if "model_state" in root else (root.get("state", ()), root.get("loss_state", ()))
+        found = _State(weights, state, None, root["slots"], root["opt_params"], root["step"], root.get("history"))
+    else:
+        weights, slots, params = root[0].values()
+        step, state, history = (root[1], root[3], root[2]) if shape == "tuple" else (root[2], root[1], root.get(3))
+        found = _State(weights, state, None, slots, params, step, history)
+    if shape not in PPO and _ends_in_loss(found.weights) and _ends_in_loss(found.state):
+        found.weights, found.state, found.loss = found.weights[0], found.state[0], (found.weights[1], found.state[1])
+    elif shape == "dict" and "loss_weights" in root:
+        raise Error("its loss layer has weights of its own, which the other layouts cannot keep apart.")
+    return found
+
+
+def _ends_in_loss(pair: Any) -> bool:
+    is_pair = isinstance(pair, tuple) or (isinstance(pair, Node) and pair.kind.is_sequence and len(pair) == 2)
+    return is_pair and not any(isinstance(leaf, Tensor) for leaf in leaves(pair[1]))
+
+
+def _compose(it: _State, layout: Layout) -> dict[Any, Any] | tuple[Any, ...]:
+    module = "trax.supervised.history" if layout in FLAT else "trax.history"
+    history = Node(Kind("object", f"{module}.History"), it.history or {"_values": {}})
+    params, (loss_weights, loss_state) = it.opt_params or {}, it.loss or ((), ())
+    if layout == "ppo3" and leaves(it.history):
+        note("The history has no place in layout=ppo3, and was left out.", loss=True)
+    if layout in PPO:
+        return ((it.weights, it.slots, params), it.state, it.step, *[history] * (layout == "ppo4"))
+    if layout == "tuple":
+        return (([it.weights, loss_weights], it.slots, params), it.step, history, [it.state, loss_state])
+    shared = {"slots": it.slots, "opt_params": params, "history": history}
+    if layout == "dict":
+        weights = {"step": it.step, "weights": it.weights, "loss_weights": loss_weights}
+        return {**weights, **shared, "state": it.state, "loss_state": loss_state, "version_timestamp": "Jan-13-2020"}
+    note("Flat files hold the model's input_signature, which the source lacks. Pass it to Trax when you load.")
+    flat = {"step": it.step, "flat_weights": leaves(it.weights), "flat_state": leaves(it.state)}
+    return {**flat, **shared, "input_signature": None, "version_timestamp": "Jun-18-2020"}
+
+
+def _for_loop(root: dict[Any, Any]) -> dict[Any, Any]:
+    """What the Loop of 1.3.8 expects: a flat list of slots for each task, and the history as a dict."""
+    tasks = root["slots_per_task"].values() if "slots_per_task" in root else [root.pop("slots", ())]
+    history = dict(root.get("history") or {"_values": {}})
+    changes = {"slots_per_task": [leaves(slots) for slots in tasks], "history": history, "version_timestamp": SIDECARS}
+    return {**root, "flat_weights": leaves(root["flat_weights"]), **changes}
+
+
+def leaves(tree: Any) -> list[Any]:
+    """Depth first, without what is empty, as Trax flattens."""
+    if isinstance(tree, dict | list | tuple):
+        return [leaf for child in (tree.values() if isinstance(tree, dict) else tree) for leaf in leaves(child)]
+    return [] if tree is None else [tree]

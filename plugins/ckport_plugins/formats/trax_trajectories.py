@@ -1,0 +1,105 @@
+"""Trax's trajectory dumps: a directory, nested to any depth, of `EPOCH.pkl` shards that each hold a list."""
+
+import dataclasses
+from itertools import islice
+from typing import Any, Literal
+
+from ckport import Checkpoint, Context, Damaged, Error, Kind, Location, Node, Step, note
+
+from .pickle import Pickle, Protocol, read_pickle, registered_only, write_pickle
+
+_GLANCE = 16  # files to look at when sniffing
+
+
+class Trajectories:
+    """A directory of trajectory shards, keyed by each shard's path. A damaged shard is skipped, with a note.
+
+    split= and eval_frac= cut each shard as Trax does. Writing keeps the shards' paths or, with step=EPOCH, puts all
+    trajectories in EPOCH.pkl. They are added to a shard that is there; those with no action are left out.
+
+    Example: ckport convert dumps/ train/ --from 'trax-trajectories split=train eval_frac=0.1' --to trax-trajectories
+    """
+
+    holds = dataclasses.replace(Pickle.holds, record=False, directory=True)
+
+    def sniff(self, source: Location) -> bool:
+        shards = (source / name for name in islice(source.walk(), _GLANCE) if name.endswith(".pkl"))
+        return any(b"trajectory" in shard.head[:96] and b"Trajectory" in shard.head[:96] for shard in shards)
+
+    def steps(self, directory: Location) -> list[Step]:
+        """Shards add up. None supersedes another, so none is a step to choose or prune."""
+        return []
+
+    def read(
+        self,
+        source: Location,
+        context: Context,
+        *,
+        split: Literal["train", "eval"] | None = None,
+        eval_frac: float | None = None,
+    ) -> Checkpoint:
+        if (split is None) != (eval_frac is None) or not 0 <= (eval_frac or 0) <= 1:
+            raise Error("split= and eval_frac=, a fraction from 0 to 1, go together.")
+        shards = {}
+        for name in source.walk():
+            try:
+                shards[name] = _trajectories(read_pickle((source / name).data(), context.registry).to_nodes())
+            except Damaged as error:
+                note(f"The shard {source / name} was skipped: {error}.", loss=True)
+        if not shards:
+            raise Damaged("it holds no shard of trajectories that opens")
+        if eval_frac is not None:
+            pivots = {name: int(len(shard) * (1 - eval_frac)) for name, shard in shards.items()}
+            sides = {
+                "train": {name: shards[name][:pivot] for name, pivot in pivots.items()},
+                "eval": {name: shards[name][pivot:] for name, pivot in pivots.items()},
+            }
+            for side, part in sides.items():
+                if not any(part.values()):
+                    raise Error(f"eval_frac={eval_frac} leaves no trajectory for {side}. Choose another fraction.")
+            shards = sides[str(split)]
+        return Checkpoint.from_tree(shards)
+
+    def prepare(self, ckpt: Checkpoint, target: Location, context: Context, step: int | None) -> Checkpoint:
+        root = ckpt.to_nodes()
+        is_list = isinstance(root, Node) and root.kind.is_sequence
+        try:
+            shards = {"": _trajectories(root)} if is_list else {str(k): _trajectories(v) for k, v in root.items()}
+        except (Damaged, AttributeError):
+            raise Error("the tree is neither a list of trajectories nor such lists by shard.") from None
+        if step is not None or is_list:
+            if type(epoch := ckpt.metadata.step) is not int:
+                raise Error("a shard is named by its epoch, and the source has none. Pass step=N.")
+            shards = {f"{epoch}.pkl": [each for shard in shards.values() for each in shard]}
+        for name, shard in shards.items():
+            shards[name] = list(filter(_has_action, shard))
+            if idle := len(shard) - len(shards[name]):
+                note(f"{idle} trajectories of {name} have no action, and were left out.", loss=True)
+            if _merges(ckpt, target, name):
+                shards[name][:0] = _trajectories(context.open(target / name, format="pickle").to_nodes())
+        return registered_only(Checkpoint.from_tree(shards, metadata=ckpt.metadata), context.registry)
+
+    def write(self, ckpt: Checkpoint, target: Location, context: Context, *, protocol: Protocol = 4) -> None:
+        for name, shard in ckpt.to_nodes().items():
+            with (target / name).create(replace=_merges(ckpt, target.destination, name)) as out:
+                write_pickle(Checkpoint.from_tree(shard), out, context.registry, protocol)
+
+    def read_back(self, ckpt: Checkpoint, target: Location, context: Context) -> Checkpoint:
+        return self.read(target, context)
+
+
+def _trajectories(shard: Any) -> list[Any]:
+    is_list = isinstance(shard, Node) and shard.kind.is_sequence
+    if not is_list or not all(isinstance(each, Node) and "_time_steps" in each for each in shard.values()):
+        raise Damaged("it is not a list of trajectories")
+    return list(shard.values())
+
+
+def _has_action(trajectory: Node) -> bool:
+    first = next(iter(trajectory["_time_steps"].values()), Node(Kind()))
+    return first.get("action") is not None
+
+
+def _merges(ckpt: Checkpoint, directory: Location, name: str) -> bool:
+    """A directory that is written over itself is replaced, or each trajectory would be there twice."""
+    return (directory / name).exists() and ckpt.metadata.source != directory
