@@ -1,0 +1,190 @@
+"""Transforms of several checkpoints. The core opens the others, at `step`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+from ckport import Checkpoint, Context, Error, Kind, Node, Path, Tensor, Transform, dtypes, note, quote_path
+
+from .common import exists, from_nodes, listed, located, stacked
+
+_MOST_LISTED = 24
+
+
+def stack(*others: Checkpoint, at: Path = (), step: str | None = None) -> Transform:
+    """Stack each tensor with those of the OTHERS, along a new first axis. `index` takes a member out again.
+
+    Plain values and companion files come from the source. at= limits it to one subtree; step= is the others' step.
+
+    Example: -t 'stack member_b member_c'
+    """
+    if not others:
+        raise Error("it needs the other checkpoints, as in 'stack member_b member_c'.")
+    return _across(others, at, stacked, fits=lambda ours, theirs: str(ours) == str(theirs))
+
+
+def average(
+    *others: Checkpoint, last: int | None = None, at: Path = (), step: str | None = None, context: Context
+) -> Transform:
+    """Average each floating-point tensor with those of the OTHERS, or over the last= steps of the source's run.
+
+    The sum is taken in float64, and the result has the source's dtype. Integers and plain values come from the source.
+    at= limits it to one subtree; step= is the others' step.
+
+    Example: -t 'average other.pt'
+    """
+    if bool(others) == (last is not None):
+        raise Error("it takes either other checkpoints or last=N.")
+    if last is not None:
+        if last < 1 or step is not None:
+            raise Error("last= counts steps back from the source's, which --step chooses. It is 1 or more.")
+        others = tuple(context.history(last - 1))
+        note(f"average took the source and steps {[other.metadata.step for other in others]} of its run.")
+
+    def fits(ours: Tensor, theirs: Tensor) -> bool:
+        wide = _accumulator(ours)
+        return wide is None or (wide, ours.shape) == (_accumulator(theirs), theirs.shape)
+
+    return _across(others, at, _mean, fits)
+
+
+def merge(other: Checkpoint, *, at: Path = (), step: str | None = None) -> Transform:
+    """Fill the paths that the source lacks from OTHER, and report them. What the source has stays as it is.
+
+    at= limits it to one subtree; step= is the other's step.
+
+    Example: -t 'merge fresh_init.msgpack'
+    """
+
+    def apply(ckpt: Checkpoint) -> Checkpoint:
+        root, theirs = _meeting(ckpt, other, at)
+        tree, filled = theirs.to_nodes(), [root]
+        if exists(ckpt, root):
+            filled.clear()
+            tree = _filled(ckpt.subtree(root).to_nodes(), tree, root, filled)
+        result = ckpt.graft(root, from_nodes(tree, ckpt))
+        leaves = [path for path in result if path not in ckpt]
+        names = leaves if len(leaves) <= _MOST_LISTED else filled
+        note(f"merge filled from {_name(other)}: {listed(names, len(names)) or 'nothing, as nothing is missing'}.")
+        return result
+
+    return apply
+
+
+def _accumulator(tensor: Tensor) -> str | None:
+    return "float64" if dtypes.is_float(tensor.dtype) else "complex128" if tensor.dtype.startswith("complex") else None
+
+
+def _mean(tensors: Sequence[Tensor]) -> Tensor:
+    first, wide = tensors[0], _accumulator(tensors[0])
+    if wide is None:
+        return first
+
+    def mean(*blocks: Any) -> Any:
+        import numpy as np
+
+        with np.errstate(all="ignore"):
+            total = blocks[0].astype(wide)
+            for block in blocks[1:]:
+                total += block.astype(wide)
+            total /= len(blocks)
+            return total.astype(blocks[0].dtype)
+
+    return Tensor.from_function(mean, *tensors, elementwise=True)
+
+
+def _across(
+    others: Sequence[Checkpoint],
+    at: Path,
+    combine: Callable[[Sequence[Tensor]], Tensor],
+    fits: Callable[[Tensor, Tensor], bool],
+) -> Transform:
+    """`combine` of the tensors that the source and the others have at each path."""
+
+    def apply(ckpt: Checkpoint) -> Checkpoint:
+        if not others:
+            return ckpt
+        root = ckpt.find(_meeting(ckpt, others[0], at)[0])
+        ours = ckpt.subtree(root)
+        columns = [_counterparts(ours, _meeting(ckpt, other, at)[1], root, fits) for other in others]
+        once = cache(combine)  # what is tied in every checkpoint stays tied
+        combined = {path: once((tensor, *(each[path] for each in columns))) for path, tensor in ours.tensors.items()}
+        return ckpt.graft(root, ours.replace({**ours, **combined}))
+
+    return apply
+
+
+def _meeting(ckpt: Checkpoint, other: Checkpoint, at: Path) -> tuple[Path, Checkpoint]:
+    """The place in the source, and the part of the other, that `at` names.
+
+    Either may be that subtree already: the source after `subtree`, the other if it was saved alone.
+    """
+    inside = located(other, at)
+    theirs = other.subtree(inside) if exists(other, inside) else other
+    texts = {_text(path) for path in theirs}
+
+    def shared(root: Path) -> int:
+        return sum(path[: len(root)] == root and _text(path[len(root) :]) in texts for path in ckpt)
+
+    root = located(ckpt, at)
+    if shared(()) <= shared(root):
+        return root, theirs
+    return (), other.subtree(at)
+
+
+def _counterparts(
+    ours: Checkpoint, theirs: Checkpoint, root: Path, fits: Callable[[Tensor, Tensor], bool]
+) -> dict[Path, Tensor]:
+    """Their tensor for each of ours. Every difference is listed at once."""
+    unused = {_text(path): tensor for path, tensor in theirs.tensors.items()}
+    found, problems = {}, []
+    for path, leaf in ours.items():
+        tensor = unused.pop(_text(path), None)
+        if not isinstance(leaf, Tensor):
+            continue
+        if tensor is not None and fits(leaf, tensor):
+            found[path] = tensor
+        else:
+            problems.append(f"{quote_path(root + path)} is {leaf} in the source and {tensor or 'no tensor'} there")
+    problems += [
+        f"{quote_path(root + path)} is {tensor} there and not in the source" for path, tensor in unused.items()
+    ]
+    if problems:
+        more = problems[1:_MOST_LISTED] + [f"and {len(problems) - _MOST_LISTED} more"] * (len(problems) > _MOST_LISTED)
+        raise Error(f"{_name(theirs)} does not fit: {problems[0]}. Name a part that they share with at=PATH.", more)
+    return found
+
+
+def _filled(ours: Any, theirs: Any, path: Path, filled: list[Path]) -> Any:
+    """Our tree with what only theirs has, whose paths are added to `filled`."""
+    if isinstance(ours, Node) and isinstance(theirs, Node):
+        keys = {str(key): key for key in ours}
+        merged = dict(ours)
+        for key, child in theirs.items():
+            if str(key) in keys:
+                key = keys[str(key)]
+                merged[key] = _filled(ours[key], child, (*path, key), filled)
+            else:
+                key = int(key) if ours.kind.is_sequence and str(key).isdecimal() else key
+                merged[key] = child
+                filled.append((*path, key))
+        # A list or namedtuple that had become a dict, because it lacked a member, is whole again.
+        if len(ours) < len(merged) and ours.kind == Kind() and merged.keys() == theirs.keys():
+            return Node(theirs.kind, {key: merged[key] for key in theirs})
+        return Node(ours.kind, merged)
+    if any(isinstance(a, Node) and a and b is not None for a, b in [(ours, theirs), (theirs, ours)]):
+        raise Error(f"{quote_path(path)} is a container in one checkpoint and a leaf in the other. Drop the source's.")
+    if isinstance(ours, Tensor) and isinstance(theirs, Tensor) and ours.shape != theirs.shape:
+        note(f"merge kept {quote_path(path)} as {ours}, though the other has {theirs}. To take that, drop it first.")
+    return ours
+
+
+def _text(path: Path) -> Path:
+    """The same for a key 0 and a key "0", which formats do not agree on."""
+    return tuple(map(str, path))
+
+
+def _name(other: Checkpoint) -> str:
+    return other.metadata.source or "the other checkpoint"
