@@ -1,0 +1,49 @@
+"""What the lock knows of a file, and whether the file is still that."""
+
+import hashlib
+from typing import NamedTuple
+
+from .._ir.data import Data, Range
+from .._storage.location import Location
+from .._storage.remote.store import ETAG
+from .._storage.store import Stat
+
+
+class Fingerprint(NamedTuple):
+    sha256: str
+    size: int
+    etag: str | None = None  # of a remote file, where its store has them
+
+
+def sha256(data: Data) -> str:
+    digest = hashlib.sha256()
+    for chunk in data.chunks():
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+class Fingerprints:
+    """Takes fingerprints, and remembers them for one run, in which a thousand jobs may share a template."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, Stat], Fingerprint] = {}
+
+    def take(self, place: Location, recorded: Fingerprint | None = None) -> Fingerprint | None:
+        """None if there is no such file. One that still has the size and ETag of `recorded` is not read."""
+        stat = place._store.stat(place._path)
+        if stat is None or stat.is_dir:
+            return None
+        etag = stat.version.removeprefix(ETAG) if stat.version.startswith(ETAG) else None
+        if recorded is not None and etag is not None and (recorded.size, recorded.etag) == (stat.size, etag):
+            return recorded
+        key = place._store.url(place._path), stat
+        if key in self._known:
+            return self._known[key]
+        file = place._store.open(place._path, stat)
+        try:
+            found = Fingerprint(sha256(Range(file, 0, stat.size)), stat.size, etag)
+        finally:
+            file.close()
+        if place._store.is_local or etag is not None:
+            self._known[key] = found
+        return found

@@ -1,0 +1,234 @@
+"""One job, on whichever process or machine runs it: judge its result against the lock, and redo it if need be."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from .._errors import Error, some
+from .._notes import Notes, collecting
+from .._pipeline.context import Context
+from .._pipeline.converting import Conversion
+from .._pipeline.writing import Plan, Policy
+from .._plugins.specs import split_spec
+from .._storage.location import Location
+from .._storage.staging import Staging
+from . import adopting
+from .fingerprints import Fingerprint
+from .jobs import Job, Outcome, Status
+from .lock import Record
+from .project import PortableReading, Project
+
+_FORCE = "Pass --force to replace it."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """A job with all that a worker needs to know."""
+
+    job: Job
+    record: Record | None
+    project: Project = dataclasses.field(repr=False)
+    manifest: str
+    check: bool = False
+    deep: bool = False
+    force: bool = False
+
+
+def perform(task: Task) -> Outcome:
+    """Never raises, short of an interruption: one bad checkpoint does not stop the rest."""
+    try:
+        return _Work(task).run()
+    except Error as error:
+        return task.job.outcome("failed", task.project.tidy(error))
+    except Exception as error:
+        return task.job.outcome("failed", task.project.tidy(f"{task.job.source}: {type(error).__name__}: {error}"))
+
+
+@dataclass
+class _Survey:
+    """Recorded files, as they are now."""
+
+    same: dict[str, Fingerprint] = dataclasses.field(default_factory=dict)
+    changed: list[str] = dataclasses.field(default_factory=list)
+    missing: list[str] = dataclasses.field(default_factory=list)
+
+
+class _Work:
+    def __init__(self, task: Task) -> None:
+        self._task, self._job, self._project = task, task.job, task.project
+        job, migration, project = task.job, task.job.migration, task.project
+        self._dst = project.locate(job.dst, migration.dst_options)
+        self._src = project.locate(job.src, migration.src_options)
+        if "://" not in job.dst and not job.dst.startswith("/"):
+            project.require_root()
+        self._reading = PortableReading(
+            src=self._src,
+            format=migration.src_format,
+            step=job.step,
+            transforms=migration.transforms,
+            like=migration.like,
+            registry=project.registry,
+            directory=project.root,
+        )
+        self._outputs = _Survey()
+
+    def run(self) -> Outcome:
+        outcome = self._judge()
+        return outcome if self._task.check or outcome.status == "current" else self._redo(outcome)
+
+    # Judging
+
+    def _judge(self) -> Outcome:
+        job, record = self._job, self._task.record
+        if record is None:
+            if self._task.check and self._dst.exists():
+                return job.outcome("stale", "the lock has no record of it")
+            return job.outcome("missing", "it has not been written")
+        outputs = self._outputs = self._survey(record.outputs, [self._dst])
+        if outputs.changed:
+            return job.outcome("altered", f"{some(outputs.changed)} has changed since it was written")
+        if outputs.missing:
+            return job.outcome("missing", f"{some(outputs.missing)} is missing")
+        if keys := sorted(
+            k for k in record.recipe.keys() | job.recipe.keys() if record.recipe.get(k) != job.recipe.get(k)
+        ):
+            return job.outcome("stale", f"the recipe has changed in {', '.join(keys)}")
+        if plugins := [
+            name for name, digest in record.plugins.items() if self._project.plugin_digests.get(name) != digest
+        ]:
+            return job.outcome("stale", f"the plugin {some(plugins)} has changed")
+        inputs = self._survey_inputs(record)
+        if inputs.changed or inputs.missing:
+            return job.outcome("stale", f"the input {some(inputs.changed + inputs.missing)} has changed")
+        # A file that was uploaded again may have a new ETag.
+        now = dataclasses.replace(record, inputs=inputs.same, outputs=outputs.same, manifest=self._task.manifest)
+        return job.outcome("current", record=None if now == record else now)
+
+    def _survey_inputs(self, record: Record) -> _Survey:
+        like = self._job.migration.like
+        named = {self._job.source, *([like] if like and "://" not in like else [])}
+        if record.inputs.keys() == named:
+            return self._survey(record.inputs, [self._src])
+        # Which files count depends on what else is there, such as a newer step, and only their formats can tell.
+        with self._reading.context() as context, collecting():
+            self._reading.open(context)
+            files = self._named(_inputs(context))
+            survey = self._survey(record.inputs, [self._src, *context._inputs()])
+        survey.changed[:0] = sorted(files.keys() - record.inputs.keys())
+        return survey
+
+    def _survey(self, recorded: dict[str, Fingerprint], near: list[Location]) -> _Survey:
+        survey = _Survey()
+        for name, then in recorded.items():
+            place = self._project.find(name, near)
+            now = None if place is None else self._project.fingerprints.take(place, None if self._task.deep else then)
+            if now is None:
+                survey.missing.append(name)
+            elif now.sha256 == then.sha256:
+                survey.same[name] = now
+            else:
+                survey.changed.append(name)
+        return survey
+
+    # Redoing
+
+    def _redo(self, judged: Outcome) -> Outcome:
+        job = self._job
+        as_step = job.migration.step == "all" and job.in_run is not None
+        conversion = Conversion(reading=self._reading, dst=self._dst, format=job.migration.dst_format, as_step=as_step)
+        with conversion.planned() as (_, plan, notes):
+            context = plan.placement.context
+            inputs = self._fingerprints(_inputs(context))  # before the write, which fails if they have changed since
+            status, files = self._settle(plan, notes, judged, inputs)
+            read = (file for name, file in self._named(_inputs(context)).items() if name not in inputs)
+            record = Record(
+                recipe=job.recipe,
+                inputs=inputs | self._fingerprints(read),
+                outputs=self._fingerprints([*files, *_companions(plan)]),
+                plugins=self._plugins(plan),
+                manifest=self._task.manifest,
+            )
+        reason = judged.reason if self._task.record is not None else ""
+        return job.outcome(status, reason, notes=tuple(map(self._project.tidy, notes)), record=record)
+
+    def _settle(
+        self, plan: Plan, notes: Notes, judged: Outcome, inputs: dict[str, Fingerprint]
+    ) -> tuple[Status, list[Location]]:
+        """Bring the planned result about. Returns how, and its files."""
+        placement, outputs = plan.placement, self._outputs
+        policy = Policy(overwrite=True, strict=self._job.migration.strict, sync=True)
+        plan.check(policy, notes)
+        if there := placement.old_files():
+            with Staging(placement.target):  # entering finishes or undoes what a killed run left here
+                there = placement.old_files()
+        names = self._named(there).keys()
+        if shared := names & inputs.keys():
+            raise Error(f"cannot write {self._dst}: that would replace its own input {some(sorted(shared))}.")
+        is_ours = not outputs.changed and names <= outputs.same.keys()
+        if not is_ours:
+            if adopting.is_there(plan):
+                return self._adopt(plan)
+            if not self._task.force:
+                why = judged.reason if outputs.changed else "it is there already, the lock has no record of it"
+                raise Error(f"cannot write {self._dst}: {why}, and it differs from the planned result. {_FORCE}")
+        overwrite = self._task.force or not outputs.same.keys().isdisjoint(names or outputs.same)
+        try:
+            written = plan.write(dataclasses.replace(policy, overwrite=overwrite), notes)
+        except Error:
+            if not there and placement.old_files() and adopting.is_there(plan):  # another run was quicker
+                return self._adopt(plan)
+            raise
+        files = [placement.target.parent / name for name in written]
+        # Its own files leave out what the steps of a run share, such as an index that each of them renews.
+        return "converted", files if len(files) == 1 else placement.old_files() or files
+
+    def _adopt(self, plan: Plan) -> tuple[Status, list[Location]]:
+        plan.placement.context._check_unchanged()
+        files = plan.placement.old_files()
+        for file in files:
+            file._store.sync(file._path)
+        return "adopted", files
+
+    def _plugins(self, plan: Plan) -> dict[str, str]:
+        project, registry = self._project, self._project.registry
+        if not project.origins:
+            return {}
+        used = [
+            *(registry.transforms[split_spec(spec)[0] or ""] for spec in self._job.migration.transforms),
+            *(opened.format.entry for opened in plan.placement.context._opened),
+            plan.placement.writer.entry,
+            *registry.pickle_types.values(),  # any file may hold one
+        ]
+        names = {project.origins[entry.origin] for entry in used if entry.origin in project.origins}
+        return {name: project.plugin_digests[name] for name in sorted(names)}
+
+    def _named(self, files: Iterable[Location]) -> dict[str, Location]:
+        return {self._project.name(file): file for file in files}
+
+    def _fingerprints(self, files: Iterable[Location]) -> dict[str, Fingerprint]:
+        taken = {name: self._project.fingerprints.take(file) for name, file in self._named(files).items()}
+        return {name: found for name, found in taken.items() if found is not None}
+
+
+def _inputs(context: Context) -> Iterator[Location]:
+    """Every file that the checkpoints of a conversion are made of, or that has been read for it so far."""
+    yield from context._files
+    for opened in context._opened:
+        place = opened.location
+        home = place if place.is_dir() else place.parent
+        yield from opened.files()
+        yield from [place] if place.is_file() else []
+        yield from (home / name for name in opened.checkpoint.metadata.companions)
+        for path in list(place._visit.files):
+            while not path.startswith(inside := home._path.rstrip("/") + "/") and home.parent != home:
+                home = home.parent
+            yield home / path.removeprefix(inside)
+
+
+def _companions(plan: Plan) -> list[Location]:
+    """Where the files that came with the source would be, if the format carries them."""
+    target = plan.placement.target._fresh()
+    names = plan.native.metadata.companions
+    return [target / name for name in names] if names and target.is_dir() else []
