@@ -20,7 +20,7 @@ def nest(path: Path) -> Transform:
 
     Example: -t 'nest params'
     """
-    return lambda ckpt: ckpt.replace({path: None}).graft(path, ckpt) if path else ckpt
+    return lambda ckpt: Checkpoint({path: None}, metadata=ckpt.metadata).graft(path, ckpt)
 
 
 def select(*patterns: Pattern, optional: bool = False) -> Transform:

@@ -1,0 +1,56 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support import floats
+from trees import applied, exact, notes, refusal, result, trees
+
+
+def training(params):
+    """A whole checkpoint, whose optimizer mirrors the variables with masked leaves."""
+    variables = {"params": params}
+    moments = {"mu": variables, "nu": variables, "count": 3}
+    return {"model": {"params": variables, "opt_state": [{"inner_state": [moments, None]}], "step": 3}, "epoch": 1}
+
+
+@given(trees(st.sampled_from(["readout", "w", "b"])), st.sampled_from([training, lambda params: {"params": params}]))
+def test_the_energy_transforms_undo_each_other_and_pass_their_own_output(params, wrap):
+    plain, grad = wrap(params), wrap({"energy_model": params})
+    for source in (plain, grad):
+        assert exact(result(source, "energy-model")) == exact(plain)
+        assert exact(result(source, "energy-grad-model")) == exact(grad)
+
+
+def test_another_collection_beside_params_is_not_wrapped():
+    state = {"params": {"params": {"w": 1}, "stats": {"mean": 2}}}
+    assert result(state, "energy-grad-model") == {
+        "params": {"params": {"energy_model": {"w": 1}}, "stats": {"mean": 2}}
+    }
+
+
+def test_what_lies_beside_the_energy_model_is_a_reported_loss():
+    variables = {"params": {"energy_model": {"w": 1}, "head": {"w": 2}}}
+    assert result(variables, "energy-model") == {"params": {"w": 1}}
+    ((text, loss),) = notes(variables, "energy-model").items()
+    assert "'params/head'" in text and loss
+
+
+@pytest.mark.parametrize("spec", ["energy-model", "energy-grad-model"])
+def test_a_tree_without_params_is_refused(spec):
+    with refusal("no 'params'", "nest params"):
+        applied({"readout": {"w": floats(1)}}, spec)
+
+
+def test_alf_legacy_changes_what_alf_changes_and_moves_it_to_the_end():
+    w, alpha, many = floats(2, 2), floats(1), floats(3)
+    old = {"fc._linear.weight": w, "sac._log_alpha": alpha, "_log_alpha": alpha, "multi._log_alpha": many}
+    new = {"_log_alpha": alpha, "multi._log_alpha": many, "fc._weight": w, "sac._log_alpha": alpha[0]}
+    updated = result({"algorithm": old, "global_step": 3}, "alf-legacy")
+    assert exact(updated) == exact({"algorithm": new, "global_step": 3})
+    assert list(updated["algorithm"]) == list(new)
+    assert exact(result(new, "alf-legacy")) == exact(new)
+
+
+def test_alf_legacy_replaces_nothing():
+    with refusal("'fc._linear.bias' would replace 'fc._bias'"):
+        applied({"fc._linear.bias": floats(1), "fc._bias": floats(1)}, "alf-legacy")
