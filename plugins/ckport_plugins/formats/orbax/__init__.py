@@ -15,6 +15,7 @@ from .writing import EMPTY_CLASS, HOLDS, check_tree, write_checkpoint
 __all__ = ["Orbax", "write_checkpoint"]
 
 _FLAX_PREFIX = "checkpoint_"
+_INNER_FILE = re.compile(r"[0-9a-f]{32}|process_\d+|metadata|manifest\.ocdbt|_strings\.json|commit_success\.txt")
 _DEEPEST_PART = 8
 
 
@@ -34,9 +35,9 @@ class Orbax:
 
     def locate(self, source: Location) -> Location | None:
         name = source.name
-        if name in TOP_FILES and source.is_file():
-            return source.parent if is_checkpoint(source.parent) else None
-        is_inner = ARRAY_FILE.fullmatch(name) or re.fullmatch(r"[0-9a-f]{32}|process_\d+|metadata", name)
+        if name in TOP_FILES and source.is_file() and is_checkpoint(source.parent):
+            return source.parent
+        is_inner = ARRAY_FILE.fullmatch(name) or _INNER_FILE.fullmatch(name)
         if (is_inner and source.is_file()) or (PROCESS.fullmatch(name) and source.is_dir()):
             above = source
             for _ in range(_DEEPEST_PART):

@@ -5,6 +5,7 @@ Every spec is made here. None comes from a file, which could name any path or ho
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -59,4 +60,4 @@ def ocdbt_lookup(databases: list[Location]) -> Callable[[str], Data | None]:
 
 
 def _cause(error: Exception) -> str:
-    return str(error).partition(" [")[0]  # the rest is the whole spec, and places in TensorStore's source
+    return re.split(r" \[[a-z_ ]+=", str(error))[0]  # the rest is the whole spec, and places in TensorStore's source

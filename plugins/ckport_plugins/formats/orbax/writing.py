@@ -64,7 +64,7 @@ HOLDS = Holds(
 
 
 def check_tree(ckpt: Checkpoint) -> None:
-    """Refuse an empty tree, as Orbax does, and one whose leaves cannot each have a directory that Orbax finds from their keys."""
+    """Refuse an empty tree, as Orbax does, and one whose arrays cannot each have the directory that Orbax looks in."""
     if not any(_is_held(leaf) and (path or type(leaf) is not Empty) for path, leaf in ckpt.items()):
         raise Error("the tree holds nothing that Orbax can load. Choose another format.")
     arrays: dict[str, Path] = {}

@@ -1,0 +1,236 @@
+"""The variables of a TensorFlow checkpoint.
+
+In V2, the table `PREFIX.index` gives each variable's place in the files `PREFIX.data-K-of-N`. In V1, the table holds
+the values, as protobuf. In both, a partitioned variable is stored as slices.
+"""
+
+import io
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from ckport import Damaged, Data, Error, Location, Opaque, Tensor, check_limit, dtypes
+
+from ..crc32c import crc32c
+from .wire import Block, Message, blocks, masked, varint
+
+_STRING = 7
+#: By TensorFlow's number. A quantized type is the integer that it is stored as.
+_DTYPES = {
+    1: "float32", 2: "float64", 3: "int32", 4: "uint8", 5: "int16", 6: "int8", 8: "complex64", 9: "int64", 10: "bool",
+    11: "int8", 12: "uint8", 13: "int32", 14: "bfloat16", 15: "int16", 16: "uint16", 17: "uint16", 18: "complex128",
+    19: "float16", 22: "uint32", 23: "uint64", 24: "float8_e5m2", 25: "float8_e4m3fn", 26: "float8_e4m3fnuz",
+    27: "float8_e4m3b11fnuz", 28: "float8_e5m2fnuz", 29: "int4", 30: "uint4", 31: "int2", 32: "uint2",
+}  # fmt: skip
+_NOT_DATA = {20: "a TensorFlow resource", 21: "a TensorFlow variant"}
+#: The field of a V1 value that holds each dtype: as it is, or as varints. Narrower integers are all in field 7.
+_RAW_FIELDS = {"float32": 5, "float64": 6, "complex64": 9, "bool": 11, "complex128": 12}
+_VARINT_FIELDS = {"int64": 10, "float16": 13, "bfloat16": 13, "uint32": 16, "uint64": 17}
+
+Shape = tuple[int, ...]
+#: Where a slice starts, and its elements.
+Piece = tuple[Shape, Tensor]
+
+
+def read_v2(index: Location) -> dict[str, Any]:
+    entries: dict[bytes, Data] = {}
+    check_limit("header", index.data().size, "bytes of index")
+    for block in blocks(index.data()):
+        block.check()
+        entries.update(block.entries())
+        check_limit("leaves", len(entries), "variables")
+    if b"" not in entries:
+        raise Damaged("its table has no header")
+    bundle = _Bundle(index, entries)
+    return {_text(key): bundle.variable(key) for key in entries if key[:1] not in (b"", b"\0")}
+
+
+def data_files(index: Location, count: int) -> Iterator[Location]:
+    prefix = index.name.removesuffix(".index")
+    return (index.parent / f"{prefix}.data-{number:05}-of-{count:05}" for number in range(count))
+
+
+class _Bundle:
+    def __init__(self, index: Location, entries: dict[bytes, Data]) -> None:
+        header = Message(entries[b""])
+        self._entries, self._big_endian = entries, header.number(2) == 1
+        self._shards = [(file, file.data()) for file in data_files(index, header.number(1))]
+
+    def variable(self, key: bytes) -> Any:
+        entry, name = Message(self._entries[key]), _text(key)
+        kind, shape = entry.number(1), _shape(entry.message(2))
+        if kind in _NOT_DATA:
+            return Opaque(_NOT_DATA[kind])
+        if 7 not in entry:
+            return _nested(self._strings(entry, name), shape) if kind == _STRING else self._tensor(entry, name)
+        slices = []
+        for extents in map(_extents, entry.messages(7)):
+            if (found := self._entries.get(_slice_key(key, extents))) is None:
+                raise Damaged(f"a slice of '{name}' is missing")
+            slices.append((tuple(start for start, _ in extents), Message(found)))
+        if kind == _STRING:
+            return _joined_strings([(start, self._strings(each, name)) for start, each in slices], shape, name)
+        return _assemble([(start, self._tensor(each, name)) for start, each in slices], shape, name)
+
+    def _stored(self, entry: Message) -> tuple[Location, Data]:
+        (file, data), start = self._shards[entry.number(3)], entry.number(4)
+        if start + entry.number(5) > data.size:
+            raise Damaged(f"the file {file} is cut short")
+        return file, data.slice(start, start + entry.number(5))
+
+    def _tensor(self, entry: Message, name: str) -> Tensor:
+        file, stored = self._stored(entry)
+        data = Data.stream(stored.size, partial(_checked, stored, _checksum(entry), file))
+        tensor = Tensor(_dtype(entry.number(1), name), _shape(entry.message(2)), data)
+        return Tensor.from_range(data, 0, tensor.dtype, tensor.shape, big_endian=True) if self._big_endian else tensor
+
+    def _strings(self, entry: Message, name: str) -> list[bytes]:
+        """Stored as all lengths, four bytes that check those, and then the strings."""
+        (place, stored), count = self._stored(entry), math.prod(_shape(entry.message(2)))
+        check_limit("header", stored.size, f"bytes in the strings '{name}'")
+        check_limit("leaves", count, "strings")
+        file = io.BytesIO(stored.read())
+        lengths = [min(varint(file), stored.size) for _ in range(count)]
+        summed = [*(length.to_bytes(4, "little") for length in lengths), file.read(4)]
+        strings = [file.read(length) for length in lengths]
+        if masked(crc32c(b"".join(summed + strings))) != _checksum(entry):
+            raise Damaged(f"'{name}' in {place} does not match its checksum")
+        return strings
+
+
+def _checksum(entry: Message) -> int:
+    return int.from_bytes(entry.content(6), "little")
+
+
+def _checked(data: Data, expected: int, file: Location) -> Iterator[bytes]:
+    crc = 0
+    for chunk in data.chunks():
+        crc = crc32c(chunk, crc)
+        yield chunk
+    if masked(crc) != expected:
+        raise Damaged(f"the data in {file} does not match its checksum")
+
+
+def _slice_key(name: bytes, extents: list[tuple[int, int]]) -> bytes:
+    """A slice's key, in a code that sorts as its parts do: 0, the name, the rank, and each start and length."""
+
+    def signed(number: int) -> bytes:
+        size = max(number, 0).bit_length() // 7 + 1
+        return (number % (1 << 8 * size) ^ ((1 << size) - 1) << 7 * size).to_bytes(size)
+
+    escaped = b"".join({0: b"\0\xff", 0xFF: b"\xff\0"}.get(byte, bytes([byte])) for byte in name)
+    rank = bytes([1, len(extents)]) if extents else b"\0"
+    return b"\0" + escaped + b"\0\1" + rank + b"".join(signed(number) for extent in extents for number in extent)
+
+
+def read_v1(files: list[Location]) -> dict[str, Any]:
+    declared: dict[str, tuple[int, Shape]] = {}
+    slices: defaultdict[str, list[tuple[Shape, Any]]] = defaultdict(list)
+    for block in (block for file in files for block in blocks(file.data())):
+        for key, value in block.entries():
+            if not key:
+                block.check()
+                for each in Message(value).message(1).messages(1):
+                    declared[_text(each.content(1))] = each.number(3), _shape(each.message(2))
+                continue
+            saved = Message(value).message(2)
+            name, extents = _text(saved.content(1)), _extents(saved.message(2))
+            if name not in declared:
+                raise Damaged(f"its table holds '{name}', which its header does not list")
+            kind, whole = declared[name]
+            shape = tuple(size if length < 0 else length for size, (_, length) in zip(whole, extents, strict=True))
+            content = _v1_value(saved.message(3), kind, shape, name, block)
+            slices[name].append((tuple(start for start, _ in extents), content))
+        check_limit("leaves", len(declared), "variables")
+    if not declared:
+        raise Error("it is a LevelDB table, but no checkpoint. If it is the index of one, end its name in .index.")
+    return {
+        name: (_joined_strings if kind == _STRING else _assemble)(slices[name], shape, name)
+        for name, (kind, shape) in sorted(declared.items())
+    }
+
+
+def _v1_value(value: Message, kind: int, shape: Shape, name: str, block: Block) -> Any:
+    if kind == _STRING:
+        block.check()
+        check_limit("header", sum(part.size for part in value.parts(8)), f"bytes in the strings '{name}'")
+        return [part.read() for part in value.parts(8)]
+    dtype, count = _dtype(kind, name), math.prod(shape)
+    width = dtypes.itemsize(dtype)
+    stored = Data.join(value.parts(_RAW_FIELDS.get(dtype) or _VARINT_FIELDS.get(dtype, 7)))
+    if stored.size < count:
+        raise Damaged(f"'{name}' has fewer values than its shape needs")
+
+    def find() -> Data:
+        block.check()
+        return stored if dtype in _RAW_FIELDS else Data.stream(count * width, partial(_widened, stored, width))
+
+    return Tensor(dtype, shape, Data.later(count * width, find))
+
+
+def _widened(varints: Data, width: int) -> Iterator[bytes]:
+    """Each varint as its lowest `width` bytes."""
+    import numpy as np
+
+    rest = b""
+    for chunk in varints.chunks():
+        content = np.frombuffer(rest + chunk, "u1")
+        ends = np.flatnonzero(content < 0x80) + 1
+        if not len(ends):
+            raise Damaged("a number in it is too long")
+        starts, rest = np.concatenate([[0], ends[:-1]]), content[ends[-1] :].tobytes()
+        shifts = 7 * (np.arange(ends[-1]) - np.repeat(starts, ends - starts))
+        groups = (content[: ends[-1]] & 0x7F).astype("u8") << shifts.astype("u8")
+        yield np.bitwise_or.reduceat(groups, starts).astype(f"<u{width}").tobytes()
+
+
+def _assemble(pieces: list[Piece], shape: Shape, name: str) -> Tensor:
+    """A variable from its slices, joining neighbours along one axis after another."""
+    for axis in [*reversed(range(len(shape)))] * 2:
+        rows: defaultdict[tuple[Shape, Shape], list[list[Piece]]] = defaultdict(list)
+        for start, tensor in sorted(pieces, key=lambda piece: piece[0][axis]):
+            runs = rows[start[:axis] + start[axis + 1 :], tensor.shape[:axis] + tensor.shape[axis + 1 :]]
+            if not runs or runs[-1][-1][0][axis] + runs[-1][-1][1].shape[axis] != start[axis]:
+                runs.append([])
+            runs[-1].append((start, tensor))
+        pieces = [(run[0][0], Tensor.concat([t for _, t in run], axis)) for runs in rows.values() for run in runs]
+    if len(pieces) != 1 or any(pieces[0][0]) or pieces[0][1].shape != shape:
+        raise Damaged(f"the slices of '{name}' do not make up its shape {list(shape)}")
+    return pieces[0][1]
+
+
+def _joined_strings(slices: list[tuple[Shape, list[bytes]]], shape: Shape, name: str) -> Any:
+    if any(any(start[1:]) for start, _ in slices):
+        raise Error(f"the strings '{name}' are partitioned along an inner axis, which ckport does not read.")
+    strings = [string for _, part in sorted(slices) for string in part]
+    if len(strings) != math.prod(shape):
+        raise Damaged(f"the slices of '{name}' do not make up its shape {list(shape)}")
+    return _nested(strings, shape)
+
+
+def _nested(strings: list[bytes], shape: Shape) -> Any:
+    if not shape:
+        return strings[0]
+    row = len(strings) // max(shape[0], 1)
+    return [_nested(strings[start : start + row], shape[1:]) for start in range(0, len(strings), max(row, 1))]
+
+
+def _dtype(kind: int, name: str) -> str:
+    if kind not in _DTYPES:
+        raise Error(f"'{name}' has TensorFlow's type number {kind}, which ckport does not read.")
+    return _DTYPES[kind]
+
+
+def _shape(shape: Message) -> Shape:
+    return tuple(axis.number(1) for axis in shape.messages(2))
+
+
+def _extents(described: Message) -> list[tuple[int, int]]:
+    """A slice's start and length on each axis; -1 is the whole axis."""
+    return [(axis.number(1), axis.number(2) if 2 in axis else -1) for axis in described.messages(1)]
+
+
+def _text(name: bytes) -> str:
+    return name.decode(errors="backslashreplace")

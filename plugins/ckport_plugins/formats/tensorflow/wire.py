@@ -1,0 +1,157 @@
+"""What TensorFlow's files are made of: LevelDB tables, Snappy and protobuf. Large values stay in the file."""
+
+import io
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, BinaryIO
+
+from ckport import Damaged, Data, check_limit
+
+from ..crc32c import crc32c
+
+_MAGIC, _FOOTER = bytes.fromhex("57fb808b247547db"), 48
+_SMALL = 1 << 12  # read at once, since parsing in memory is faster
+
+
+def is_table(data: Data) -> bool:
+    return data.size >= _FOOTER and data.read(data.size - len(_MAGIC)) == _MAGIC
+
+
+def masked(crc: int) -> int:
+    """A CRC-32C in the form that is stored."""
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def varint(file: BinaryIO) -> int:
+    number = 0
+    for shift in range(0, 70, 7):
+        if not (byte := file.read(1)):
+            break
+        number |= (byte[0] & 0x7F) << shift
+        if byte[0] < 0x80:
+            return number
+    raise Damaged("a number in it is cut short or too long")
+
+
+def _opened(data: Data) -> tuple[Data, BinaryIO]:
+    if data.size > _SMALL:
+        return data, data.open()
+    content = data.read()
+    return Data.of(content), io.BytesIO(content)
+
+
+def _part(data: Data, file: BinaryIO, size: int) -> Data:
+    part = data.slice(file.tell(), file.tell() + size)
+    file.seek(size, 1)
+    return part
+
+
+class Message:
+    """A protobuf message. A field that is absent is zero or empty."""
+
+    def __init__(self, data: Data) -> None:
+        self._fields: dict[int, list[Any]] = {}
+        data, file = _opened(data)
+        count = 0
+        while file.tell() < data.size:
+            field, kind = divmod(varint(file), 8)
+            if kind not in (0, 1, 2, 5):
+                raise Damaged("a record in it is malformed")
+            value = varint(file) if kind == 0 else _part(data, file, {1: 8, 5: 4}.get(kind) or varint(file))
+            self._fields.setdefault(field, []).append(value)
+            if not (count := count + 1) % 4096:
+                check_limit("leaves", count, "fields in one record")
+
+    def __contains__(self, field: int) -> bool:
+        return field in self._fields
+
+    def number(self, field: int) -> int:
+        return int(self._fields.get(field, [0])[-1])
+
+    def parts(self, field: int) -> list[Data]:
+        return self._fields.get(field, [])
+
+    def content(self, field: int) -> bytes:
+        data = Data.join(self.parts(field))
+        if data.size > _SMALL:
+            check_limit("header", data.size, "bytes in one name")
+        return data.read()
+
+    def message(self, field: int) -> "Message":
+        return Message(Data.join(self.parts(field)))
+
+    def messages(self, field: int) -> list["Message"]:
+        return [Message(part) for part in self.parts(field)]
+
+
+class Block:
+    """A block of a table, which is followed by its compression and its checksum."""
+
+    def __init__(self, table: Data, handle: BinaryIO) -> None:
+        offset, size = varint(handle), varint(handle)
+        self._stored, self._trailer = table.slice(offset, offset + size), table.read(offset + size, offset + size + 5)
+
+    @cached_property
+    def _is_sound(self) -> bool:
+        crc = 0
+        for chunk in self._stored.chunks():
+            crc = crc32c(chunk, crc)
+        return masked(crc32c(self._trailer[:1], crc)) == int.from_bytes(self._trailer[1:], "little")
+
+    def check(self) -> None:
+        if not self._is_sound:
+            raise Damaged("a block of its table does not match its checksum")
+
+    def entries(self) -> Iterator[tuple[bytes, Data]]:
+        content = self._stored
+        if self._trailer[0]:
+            self.check()
+            content = Data.of(_unsnap(content))
+        content, file = _opened(content)
+        end = content.size - 4 - 4 * int.from_bytes(content.read(content.size - 4), "little")
+        key, spelt = b"", 0
+        while file.tell() < end:
+            shared, own, size = varint(file), varint(file), varint(file)
+            if (spelt := spelt + shared + own) > 1 << 20:
+                check_limit("header", spelt, "bytes of names in one block")
+            key = key[:shared] + file.read(own)
+            yield key, _part(content, file, size)
+
+
+def blocks(table: Data) -> Iterator[Block]:
+    """A table's blocks of entries, in order. They are not checked yet, since one may hold a large tensor."""
+    if not is_table(table):
+        raise Damaged("it is cut short: the footer of its table is missing")
+    footer = io.BytesIO(table.read(table.size - _FOOTER))
+    varint(footer), varint(footer)  # the block of filters, of which there are none
+    index, end = Block(table, footer), 0
+    index.check()
+    for _, value in index.entries():
+        handle = io.BytesIO(value.read(0, min(value.size, 20)))
+        if (start := varint(handle)) < end:
+            raise Damaged("the blocks of its table overlap")
+        end = start + varint(handle) + 1
+        handle.seek(0)
+        yield Block(table, handle)
+
+
+def _unsnap(packed: Data) -> bytes:
+    """Snappy's raw format, in which some releases compress an index: runs of literal bytes, and copies."""
+    file, out = packed.open(), bytearray()
+    size = varint(file)
+    check_limit("header", size, "bytes in one compressed block")
+    while len(out) <= size and (tag := file.read(1)):
+        length, kind = divmod(tag[0], 4)
+        if kind == 0:
+            length = length if length < 60 else int.from_bytes(file.read(length - 59), "little")
+            out += file.read(min(length, size) + 1)
+            continue
+        back = int.from_bytes(file.read(1 << kind - 1), "little")
+        length, back = (length % 8 + 4, length // 8 << 8 | back) if kind == 1 else (length + 1, back)
+        if not 0 < back <= len(out):
+            raise Damaged("a block of its table does not decompress")
+        start = len(out) - back
+        out += (out[start : start + length] * -(-length // back))[:length]  # a copy may overlap its own output
+    if len(out) != size:
+        raise Damaged("a block of its table does not decompress")
+    return bytes(out)
