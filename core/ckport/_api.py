@@ -7,7 +7,7 @@ from ._compare.result import Diff
 from ._errors import explaining
 from ._ir.checkpoint import Checkpoint
 from ._notes import collecting
-from ._pipeline import live
+from ._pipeline import live, rebuilding
 from ._pipeline.context import Context
 from ._pipeline.converting import Conversion, Reading, finish
 from ._pipeline.opening import Source
@@ -83,7 +83,7 @@ def load(
     with reading.context() as context:
         opened, ckpt = reading.open(context)
         with explaining("load", opened.location):
-            tree = live.materialise(ckpt, into, like, context.registry)
+            tree = rebuilding.load(ckpt, like, into, context)
             context._check_unchanged()
         return tree
 

@@ -23,7 +23,7 @@ def diff(reading: Reading, b: Any, atol: float | None, rtol: float | None) -> Di
         other = context.open(b) if live.is_place(b) else live.flatten(b, context.registry)
         context.like = other  # for the transforms that follow a template
         ckpt = transforming.apply(ckpt, reading.transforms, ckpt.metadata.source or "the tree", context)
-        with explaining("compare", " with ".join(each.metadata.source or "a tree" for each in (ckpt, other))):
+        with explaining("compare", " with ".join(str(each.metadata.source or "a tree") for each in (ckpt, other))):
             found = compare(ckpt, other, tolerance)
             context._check_unchanged()
     return found

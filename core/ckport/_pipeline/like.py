@@ -1,28 +1,203 @@
-"""Holding a checkpoint against the model that will load it."""
+"""Holding a checkpoint against the model that will load it.
 
-import os
+Paths, shapes and dtypes must agree. What formats do to everything else is forgiven: the kinds of container, 0 against
+"0", fields against positions, a plain value against a 0-d tensor, and None against an empty container or nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
 from typing import Any
 
-from .._errors import Error, some
-from .._ir.checkpoint import Checkpoint
-from .._ir.paths import path_text
-from .._storage.location import Location
+from .. import dtypes
+from .._errors import Error, explaining
+from .._ir.checkpoint import Checkpoint, naming_tensors
+from .._ir.paths import Path, path_text, quote_path
+from .._ir.tensor import Tensor
+from .._ir.tree import Empty, Kind, Node, Opaque
+from .._notes import collecting
 from . import live
 from .context import Context
+from .nearby import Names
+from .verifying import describe
+
+#: In a template, an empty container that takes whatever the checkpoint has there.
+UNFILLED = Kind(extra="unfilled")
+_LISTED = 100  # of each kind of misfit
+_ABSENT = object()
 
 
 def template(reference: Any, context: Context) -> Checkpoint | None:
     """The template that `like=` names: a path, a checkpoint or a live tree."""
-    if reference is None:
-        return None
-    if isinstance(reference, str | os.PathLike | Location):
+    if reference is None or isinstance(reference, Checkpoint):
+        return reference
+    if live.is_place(reference):
         return context.open(reference)
-    return live.flatten(reference, context.registry)
+    bridges = live.Bridges(context.registry)
+    with explaining("use", "the template"), collecting():  # it is not written, so it loses nothing
+        wanted = bridges.flatten(reference)
+    marks = {path: Empty(UNFILLED) for path in unfilled(wanted, bridges)}
+    return wanted.replace({**wanted, **marks}) if marks else wanted
 
 
-def check(ckpt: Checkpoint, wanted: Checkpoint) -> None:
-    ours, theirs = (
-        {(path_text(path), str(tensor)) for path, tensor in each.tensors.items()} for each in (ckpt, wanted)
-    )
-    if ours != theirs:
-        raise Error(f"it does not fit the template: {some(sorted(ours ^ theirs))}.")
+def unfilled(wanted: Checkpoint, bridges: live.Bridges) -> dict[Path, live.Bridge]:
+    """The template's containers that a framework fills only in use."""
+    if not any(type(leaf) is Empty for leaf in wanted.values()):
+        return {}
+    return {path: bridge for bridge in bridges if hasattr(bridge, "unfilled") for path in bridge.unfilled(wanted)}
+
+
+def check(ckpt: Checkpoint, wanted: Checkpoint) -> dict[Path, Any]:
+    """What the checkpoint has for each leaf of the template. Raises `Error` with all that does not fit."""
+    fit = _Fit()
+    with naming_tensors(ckpt):
+        fit.walk(ckpt.to_nodes(), wanted.to_nodes(), (), ())
+    misfits: dict[str, list[Any]] = {
+        "missing": fit.missing,
+        "unexpected": fit.unexpected,
+        "of the wrong shape": fit.wrong_shape,
+        "of the wrong dtype": fit.wrong_dtype,
+    }
+    if counts := [f"{len(each):,} {name}" for name, each in misfits.items() if each]:
+        subject = wanted.metadata.source or "the template"
+        raise Error(f"it does not fit {subject}: {', '.join(counts)}. {_remedy(fit)}", _details(fit, ckpt, wanted))
+    return fit.found
+
+
+class _Fit:
+    def __init__(self) -> None:
+        self.found: dict[Path, Any] = {}
+        self.missing: list[tuple[Path, Any]] = []
+        self.unexpected: list[tuple[Path, Any]] = []
+        self.wrong_shape: list[tuple[Path, Any, Any]] = []
+        self.wrong_dtype: list[tuple[Path, Any, Any]] = []
+
+    def walk(self, ours: Any, theirs: Any, here: Path, there: Path) -> None:
+        """Match `ours`, which is `here` in the checkpoint, with `theirs`, which is `there` in the template."""
+        if type(theirs) is not Node:
+            self._leaf(ours, theirs, here, there)
+        elif theirs.kind == UNFILLED and type(ours) is Node:
+            self.found[there] = ours
+        elif type(ours) is Node:
+            self._children(ours, theirs, here, there)
+        elif theirs.kind.base == "object" and list(theirs) == ["value"] and ours is not _ABSENT:
+            self.walk(ours, theirs["value"], here, (*there, "value"))  # a box, which is as often saved unboxed
+        else:
+            self.unexpected += _data(ours, here)
+            self.missing += _data(theirs, there)
+
+    def _children(self, ours: Node, theirs: Node, here: Path, there: Path) -> None:
+        spare = {str(key): key for key in ours if key not in theirs}
+        if theirs.kind.fields and set(spare) == set(map(str, range(len(theirs)))):  # a pickle keeps no field names
+            spare = {field: spare[str(index)] for index, field in enumerate(theirs.kind.fields)}
+        elif theirs.kind.is_sequence and ours.kind.fields:
+            spare = {str(index): field for index, field in enumerate(ours.kind.fields)}
+        used = set()
+        for key, child in theirs.items():
+            own = key if key in ours else spare.get(str(key), key)
+            used.add(own)
+            self.walk(ours.get(own, _ABSENT), child, (*here, own), (*there, key))
+        for key in (key for key in ours if key not in used):
+            self.unexpected += _data(ours[key], (*here, key))
+
+    def _leaf(self, ours: Any, theirs: Any, here: Path, there: Path) -> None:
+        if type(ours) is Tensor and type(theirs) is Tensor:
+            self.found[there] = ours
+            if ours.shape != theirs.shape:
+                self.wrong_shape.append((there, ours, theirs))
+            if ours.dtype != theirs.dtype:
+                self.wrong_dtype.append((there, ours, theirs))
+        elif ours is None and _is_value(theirs):
+            self.found[there] = None
+        elif theirs is None and _is_value(ours):
+            self.found[there] = ours
+        elif not all(type(each) is Tensor or _is_value(each) for each in (ours, theirs)):
+            self.unexpected += _data(ours, here)
+            self.missing += _data(theirs, there)
+        elif any(type(each) is Tensor and each.shape for each in (ours, theirs)):
+            self.wrong_shape.append((there, ours, theirs))
+        elif (same := _scalar(ours, theirs)) is _ABSENT:
+            self.wrong_dtype.append((there, ours, theirs))
+        else:
+            self.found[there] = same
+
+
+def _is_value(leaf: Any) -> bool:
+    return isinstance(leaf, int | float | complex | str | bytes)
+
+
+def _data(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    """The tensors and values at or beneath a path. None, empty containers and functions hold nothing."""
+    if type(value) is Node:
+        for key, child in value.items():
+            yield from _data(child, (*path, key))
+    elif value is not None and value is not _ABSENT and type(value) is not Opaque:
+        yield path, value
+
+
+def _scalar(ours: Any, theirs: Any) -> Any:
+    """A value or a 0-d tensor as what the template has in its place, unless that changes it."""
+    if type(ours) is not Tensor and type(theirs) is not Tensor:
+        numbers = isinstance(ours, int | float | complex) and isinstance(theirs, int | float | complex)
+        return ours if numbers or type(ours) is type(theirs) else _ABSENT  # a weight decay of 0 may become 0.1
+    import numpy as np
+
+    value = ours.numpy().item() if type(ours) is Tensor else ours
+    try:
+        with np.errstate(all="ignore"):
+            made = np.array(value, dtypes.to_numpy(theirs.dtype)) if type(theirs) is Tensor else type(theirs)(value)
+    except (ArithmeticError, TypeError, ValueError):
+        return _ABSENT
+    back = made.item() if type(theirs) is Tensor else made
+    if back != value and (back == back or value == value):  # NaN stays NaN
+        return _ABSENT
+    return Tensor.from_array(made) if type(theirs) is Tensor else made
+
+
+def _remedy(fit: _Fit) -> str:
+    missing, unexpected = ({tuple(map(str, path)) for path, _ in each} for each in (fit.missing, fit.unexpected))
+    for sep in "./":
+        for flat, nested, transform in ((unexpected, missing, "split"), (missing, unexpected, "join")):
+            if any(tuple(sep.join(path).split(sep)) in nested for path in flat):
+                return f"One side has names that are joined by '{sep}': apply the transform '{transform} {sep}'."
+    remedies = {
+        "rename": fit.missing and fit.unexpected,
+        "merge": fit.missing,
+        "drop": fit.unexpected,
+        "transpose, reshape": fit.wrong_shape,
+        "cast": fit.wrong_dtype,
+    }
+    return f"Transforms that may help: {', '.join(name for name, needed in remedies.items() if needed)}."
+
+
+def _details(fit: _Fit, ckpt: Checkpoint, wanted: Checkpoint) -> Iterator[str]:
+    strays = ("missing", fit.missing, fit.unexpected, ckpt), ("unexpected", fit.unexpected, fit.missing, wanted)
+    for word, misfits, others, side in strays:
+        if misfits:
+            names = Names([path for path, _ in others] or list(side))
+            for path, leaf in misfits[:_LISTED]:
+                close = names.nearest(path)
+                hint = "" if close is None else f"; the nearest name is '{close}'"
+                yield f"{word}: {quote_path(path)} ({_brief(leaf)}){hint}"
+            yield from _more(word, len(misfits))
+    for word, wrong in (("wrong shape", fit.wrong_shape), ("wrong dtype", fit.wrong_dtype)):
+        # Two layers that have changed places each have the shape that the other wants.
+        holders: dict[str, list[Path]] = {}
+        for path, ours, _ in wrong:
+            holders.setdefault(_brief(ours), []).append(path)
+        indexes: dict[str, Names] = {}
+        for path, ours, theirs in wrong[:_LISTED]:
+            form = _brief(theirs)
+            indexes[form] = indexes.get(form) or Names(holders.get(form, []))
+            close = indexes[form].nearest(path)
+            hint = "" if close in (None, path_text(path)) else f"; the nearest name that has that is '{close}'"
+            yield f"{word}: {quote_path(path)} is {_brief(ours)}, not {form}{hint}"
+        yield from _more(word, len(wrong))
+
+
+def _brief(leaf: Any) -> str:
+    return describe(leaf)[:60]
+
+
+def _more(word: str, count: int) -> list[str]:
+    return [f"{word}: {count - _LISTED:,} more"] if count > _LISTED else []

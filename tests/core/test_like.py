@@ -1,0 +1,143 @@
+"""`like` lists all that does not fit, forgives what formats do to containers, and returns the template's classes."""
+
+import dataclasses
+from collections import OrderedDict, defaultdict, namedtuple
+from types import MappingProxyType
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import ckport
+from ckport import Checkpoint, Data, Tensor
+from support import bits, floats
+
+Moments = namedtuple("Moments", "count mu")
+Nothing = namedtuple("Nothing", "")
+
+
+@pytest.fixture
+def load(tmp_path):
+    def through(tree, like, suffix="msgpack"):
+        ckport.save(tree, tmp_path / f"a.{suffix}", overwrite=True)
+        return ckport.load(tmp_path / f"a.{suffix}", like=like)
+
+    return through
+
+
+def test_every_misfit_is_listed_and_nothing_is_written(tmp_path, cli):
+    ours = {"enc.wieght": floats(2), "dec.wieght": floats(2), "q": floats(2, 3), "k": floats(3, 2), "n": floats(1)}
+    theirs = {"enc.weight": floats(2), "dec.weight": floats(2), "q": floats(3, 2), "k": floats(2, 3), "n": np.ones(1)}
+    save_file(ours, tmp_path / "a")
+    save_file(theirs, tmp_path / "ref")
+    status, _, err = cli("convert", tmp_path / "a", tmp_path / "out.msgpack", "--like", tmp_path / "ref")
+    first, *lines = err.splitlines()
+    assert status == 2 and not (tmp_path / "out.msgpack").exists()
+    assert f"{tmp_path / 'ref'}: 2 missing, 2 unexpected, 2 of the wrong shape, 1 of the wrong dtype" in first
+    assert [line.strip() for line in lines] == [
+        "missing: 'dec.weight' (float32[2]); the nearest name is 'dec.wieght'",
+        "missing: 'enc.weight' (float32[2]); the nearest name is 'enc.wieght'",
+        "unexpected: 'dec.wieght' (float32[2]); the nearest name is 'dec.weight'",
+        "unexpected: 'enc.wieght' (float32[2]); the nearest name is 'enc.weight'",
+        "wrong shape: 'k' is float32[3, 2], not float32[2, 3]; the nearest name that has that is 'q'",
+        "wrong shape: 'q' is float32[2, 3], not float32[3, 2]; the nearest name that has that is 'k'",
+        "wrong dtype: 'n' is float32[1], not float64[1]",
+    ]
+    assert cli("convert", tmp_path / "a", tmp_path / "out.msgpack", "--like", tmp_path / "a").status == 0
+
+
+def test_the_nearest_name_is_found_among_very_many(tmp_path):
+    def many(leaf):
+        return Checkpoint({(f"block_{n}", leaf): Tensor("uint8", [0], Data.of(b"")) for n in range(20_000)})
+
+    save_file({}, tmp_path / "a")
+    with pytest.raises(ckport.Error, match="20,000 missing, 20,000 unexpected") as caught:
+        ckport.load(tmp_path / "a", transforms=[lambda _: many("weight")], like=many("kernel"))
+    assert "missing: 'block_77/kernel' (uint8[0]); the nearest name is 'block_77/weight'" in caught.value.details
+    assert "missing: 19,900 more" in caught.value.details
+
+
+@pytest.mark.parametrize("flat_is_ours, transform", [(True, "split"), (False, "join")])
+def test_joined_names_are_not_split_unasked(load, flat_is_ours, transform):
+    trees = [{"a": {"w": floats(2)}}, {"a.w": floats(2)}]
+    with pytest.raises(ckport.Error, match=f"apply the transform '{transform} .'"):
+        load(trees[flat_is_ours], trees[not flat_is_ours])
+
+
+@pytest.mark.parametrize("suffix", ["msgpack", "safetensors", "pkl", "pt", "npz", "orbax"])
+def test_the_classes_of_the_template_come_back(load, suffix):
+    @dataclasses.dataclass(frozen=True)
+    class State:
+        step: int
+        slots: tuple
+        table: dict
+
+    def make(n):
+        slots = (Moments(np.int32(n), [floats(2, seed=n)]), Nothing(), None)
+        table = OrderedDict({3: defaultdict(list, a=n / 2), (1, 2): MappingProxyType({"f": len, "tags": {n}})})
+        return State(n, slots, table)
+
+    template = make(0)
+    assert repr(load(make(5), template, suffix)) == repr(make(5))
+    assert repr(template) == repr(make(0))
+
+
+@pytest.mark.parametrize("ours", [{}, {"e": None}, {"e": {}}, {"e": [(), None]}, {"other": {}}])
+@pytest.mark.parametrize("theirs", [Nothing(), None, {}, ((), ())])
+def test_what_holds_nothing_fits_what_holds_nothing(load, ours, theirs):
+    assert repr(load({"n": 1, **ours}, {"n": 0, "e": theirs})) == repr({"n": 1, "e": theirs})
+
+
+def test_fields_and_positions_stand_for_each_other(load):
+    assert load([1, 2], Moments(0, 0)) == Moments(1, 2)
+    assert load({"mu": 2, "count": 1}, Moments(0, 0)) == Moments(1, 2)
+    assert load(Moments(1, 2), [0, 0], "safetensors") == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "ours, theirs, result",
+    [
+        (np.int32(7), 0, 7),
+        (7, np.int32(0), np.int32(7)),
+        (0.5, np.zeros((), np.float32), np.array(0.5, np.float32)),
+        (np.float32("nan"), 0.0, float("nan")),
+        (0.1, 0, 0.1),
+        (True, None, True),
+        (None, 3, None),
+    ],
+)
+def test_scalars_and_values_stand_for_each_other(load, ours, theirs, result):
+    assert repr(load({"x": ours}, {"x": theirs})["x"]) == repr(result)
+
+
+@pytest.mark.parametrize(
+    "ours, theirs, misfit",
+    [
+        (2**40, np.int32(0), "wrong dtype"),
+        (0.1, np.float32(0), "wrong dtype"),
+        (2.5, np.int32(0), "wrong dtype"),
+        (np.float32(2.5), 0, "wrong dtype"),
+        (np.int64(2**53 + 1), 0.0, "wrong dtype"),
+        (np.int64(1), np.int32(0), "wrong dtype"),
+        ("3", 0, "wrong dtype"),
+        ("3", np.int32(0), "wrong dtype"),
+        (1, np.ones(1, int), "wrong shape"),
+        (floats(2), None, "unexpected"),
+        ({"w": floats(2)}, {}, "unexpected"),
+        ({"epoch": 1}, {}, "unexpected"),
+        (None, floats(2), "missing"),
+        ({}, {"step": 0}, "missing"),
+        (floats(2), {"value": floats(2)}, "missing"),
+    ],
+)
+def test_what_would_change_or_lose_a_value_does_not_fit(load, ours, theirs, misfit):
+    with pytest.raises(ckport.Error, match=f"{misfit}: 'x"):
+        load({"x": ours}, {"x": theirs})
+
+
+def test_arrays_share_memory_only_where_the_template_does(load):
+    w = floats(3)
+    apart = load([w, w], [floats(3), floats(3)], "safetensors")
+    assert bits(apart[0]) == bits(apart[1]) == bits(w) and not np.shares_memory(*apart)
+    assert np.shares_memory(*load([w, w], [w, w], "safetensors"))
+    assert bits(load([w, -w], [w, w], "safetensors")[1]) == bits(-w)
