@@ -49,9 +49,10 @@ def exact(tree):
 
 shapes = st.lists(st.integers(0, 3), max_size=3)
 arrays = st.builds(lambda shape, seed: floats(*shape, seed=seed), shapes, st.integers(0, 9)).map(np.asarray)
+leaves = arrays | st.sampled_from([None, 3, "text"])
 
 
-def trees(keys, *, lists=True, leaves=arrays | st.sampled_from([None, 3, "text"])):
+def trees(keys, *, lists=True):
     """Dicts of nested containers, empty ones among them."""
 
     def containers(children):

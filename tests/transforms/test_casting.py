@@ -71,6 +71,13 @@ def test_float64_is_rounded_twice_as_jax_does(target):
     assert values(cast(array, target)) == values(by_jax(array, target))
 
 
+def test_any_float32_becomes_the_float16_that_numpy_makes():
+    array = np.random.default_rng(0).integers(0, 1 << 32, 1 << 19, dtype="u4").view("f4")
+    with np.errstate(all="ignore"):
+        for part in (array, array[abs(array) <= 65504]):  # with and without values that need special care
+            assert bits(cast(part, "float16")) == bits(part.astype("f2"))
+
+
 def test_a_nan_becomes_the_bfloat16_that_jax_makes():
     nans = np.array([0x7F800001, 0x7FFFFFFF, 0xFF800001, 0xFFFFFFFF], "u4").view("f4")
     assert bits(cast(nans, "bfloat16")) == bits(by_jax(nans, "bfloat16"))

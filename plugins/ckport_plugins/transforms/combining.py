@@ -187,4 +187,4 @@ def _text(path: Path) -> Path:
 
 
 def _name(other: Checkpoint) -> str:
-    return other.metadata.source or "the other checkpoint"
+    return str(other.metadata.source or "the other checkpoint")

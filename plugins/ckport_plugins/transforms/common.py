@@ -78,9 +78,9 @@ def located(ckpt: Checkpoint, path: Path) -> Path:
     """Like `Checkpoint.find`, for a path that need not exist: a number among int keys is an int."""
     found: Path = ()
     for part in path:
-        keys = ckpt.children(found)
-        if is_number(part) and part not in keys:
-            part = int(part) if any(isinstance(key, int) for key in keys) else str(part)
+        if is_number(part) and not exists(ckpt, (*found, part)):
+            counts = exists(ckpt, (*found, int(part))) or any(isinstance(key, int) for key in ckpt.children(found))
+            part = int(part) if counts else str(part)
         found = (*found, part)
     return found
 

@@ -187,8 +187,8 @@ def _depths(ckpt: Checkpoint, hits: Sequence[_Hit], axis: int) -> dict[str, int]
             first = firsts.setdefault(hit.before, hit.path)
             if tensor.shape[axis] != ckpt.tensors[first].shape[axis]:
                 raise Error(
-                    f"{quote_path(first)} is {ckpt.tensors[first]} and {quote_path(hit.path)} is {tensor}, so axis {axis} does "
-                    "not count the layers of both. Give another axis=, or a pattern."
+                    f"{quote_path(first)} is {ckpt.tensors[first]} and {quote_path(hit.path)} is {tensor}, so axis "
+                    f"{axis} does not count the layers of both. Give another axis=, or a pattern."
                 )
     depths = {before: ckpt.tensors[path].shape[axis] for before, path in firsts.items()}
     for hit in hits:
