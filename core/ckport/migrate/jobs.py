@@ -21,6 +21,7 @@ class Job:
     dst: str
     source: str  # as reports and the lock show them
     destination: str
+    template: str | None = None
     step: Choice = None  # what is read
     in_run: Number | None = None  # the step that is written, if the destination is a run that others share
 
@@ -32,7 +33,7 @@ class Job:
     def recipe(self) -> dict[str, Any]:
         """All that decides the result, besides the contents of its inputs."""
         migration = self.migration
-        texts = {"from": migration.src_format, "to": migration.dst_format, "like": migration.like}
+        texts = {"from": migration.src_format, "to": migration.dst_format, "like": self.template}
         recipe = {
             "src": self.source,
             "step": None if self.step == "latest" else self.step,

@@ -21,6 +21,7 @@ from .._pipeline.transforming import transform_options
 from .._plugins.specs import bind, parse, split_spec
 from .._storage.location import Location
 from .._storage.remote.client import without_credentials
+from .._storage.remote.store import remembering
 from . import globs
 from .jobs import Job, Outcome
 from .manifest import Manifest, Migration, refusal
@@ -43,7 +44,7 @@ def plan(manifest: Manifest, project: Project) -> Schedule:
     planner, problems = _Planner(project), []
     for migration in manifest.migrations:
         try:
-            with collecting():  # each job tells its own notes
+            with collecting(), remembering():  # each job tells its own notes
                 planner.add(migration)
         except (Error, OSError) as error:
             problems.append(f"{migration.label}: {project.tidy(error)}")
@@ -72,11 +73,13 @@ class _Planner:
         for name in _FIELD.findall(migration.dst):
             if name not in _FIELDS:
                 raise Error(f"dst has no placeholder {{{name}}}. {suggest(name, _FIELDS)}")
+        template = None
         if migration.like is not None:
             like = self._project.locate(migration.like, _shared_options(migration))
             if not whole_of(like, None, self._context).exists():
                 raise Error(f"like names {like}, which is not there.")
             self._inputs[_identity(like)] = "a template"
+            template = self._project.name(like)
         written: dict[str, Number | None] = {}  # the step that `to` gives, for each ending of a destination's name
         for src, relative, is_dir in self._sources(migration):
             place = self._project.locate(src, migration.src_options)
@@ -100,6 +103,7 @@ class _Planner:
                     dst=dst,
                     source=source,
                     destination=self._project.name(target),
+                    template=template,
                     step=choice,
                     in_run=number if is_member else written[ending],
                 )

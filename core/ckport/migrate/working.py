@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from .._errors import Error, some
@@ -13,6 +14,7 @@ from .._pipeline.converting import Conversion
 from .._pipeline.writing import Plan, Policy
 from .._plugins.specs import split_spec
 from .._storage.location import Location
+from .._storage.remote.store import remembering
 from .._storage.staging import Staging
 from . import adopting
 from .fingerprints import Fingerprint
@@ -75,7 +77,8 @@ class _Work:
         self._outputs = _Survey()
 
     def run(self) -> Outcome:
-        outcome = self._judge()
+        with remembering():
+            outcome = self._judge()
         return outcome if self._task.check or outcome.status == "current" else self._redo(outcome)
 
     # Judging
@@ -107,9 +110,8 @@ class _Work:
         return job.outcome("current", record=None if now == record else now)
 
     def _survey_inputs(self, record: Record) -> _Survey:
-        like = self._job.migration.like
-        named = {self._job.source, *([like] if like and "://" not in like else [])}
-        if record.inputs.keys() == named:
+        source, template = self._job.source, self._job.template
+        if record.inputs.keys() == {source, template or source} and "://" not in (template or ""):
             return self._survey(record.inputs, [self._src])
         # Which files count depends on what else is there, such as a newer step, and only their formats can tell.
         with self._reading.context() as context, collecting():
@@ -138,10 +140,14 @@ class _Work:
         job = self._job
         as_step = job.migration.step == "all" and job.in_run is not None
         conversion = Conversion(reading=self._reading, dst=self._dst, format=job.migration.dst_format, as_step=as_step)
-        with conversion.planned() as (_, plan, notes):
+        policy = Policy(overwrite=True, strict=job.migration.strict, sync=True)
+        with ExitStack() as stack:
+            with remembering():
+                _, plan, notes = stack.enter_context(conversion.planned())
             context = plan.placement.context
+            plan.check(policy, notes)
             inputs = self._fingerprints(_inputs(context))  # before the write, which fails if they have changed since
-            status, files = self._settle(plan, notes, judged, inputs)
+            status, files = self._settle(plan, policy, notes, judged, inputs)
             read = (file for name, file in self._named(_inputs(context)).items() if name not in inputs)
             record = Record(
                 recipe=job.recipe,
@@ -154,15 +160,13 @@ class _Work:
         return job.outcome(status, reason, notes=tuple(map(self._project.tidy, notes)), record=record)
 
     def _settle(
-        self, plan: Plan, notes: Notes, judged: Outcome, inputs: dict[str, Fingerprint]
+        self, plan: Plan, policy: Policy, notes: Notes, judged: Outcome, inputs: dict[str, Fingerprint]
     ) -> tuple[Status, list[Location]]:
         """Bring the planned result about. Returns how, and its files."""
         placement, outputs = plan.placement, self._outputs
-        policy = Policy(overwrite=True, strict=self._job.migration.strict, sync=True)
-        plan.check(policy, notes)
-        if there := placement.old_files():
+        if there := _files_at(plan):
             with Staging(placement.target):  # entering finishes or undoes what a killed run left here
-                there = placement.old_files()
+                there = _files_at(plan)
         names = self._named(there).keys()
         if shared := names & inputs.keys():
             raise Error(f"cannot write {self._dst}: that would replace its own input {some(sorted(shared))}.")
@@ -177,16 +181,16 @@ class _Work:
         try:
             written = plan.write(dataclasses.replace(policy, overwrite=overwrite), notes)
         except Error:
-            if not there and placement.old_files() and adopting.is_there(plan):  # another run was quicker
+            if not there and _files_at(plan) and adopting.is_there(plan):  # another run was quicker
                 return self._adopt(plan)
             raise
         files = [placement.target.parent / name for name in written]
         # Its own files leave out what the steps of a run share, such as an index that each of them renews.
-        return "converted", files if len(files) == 1 else placement.old_files() or files
+        return "converted", files if len(files) == 1 else _files_at(plan) or files
 
     def _adopt(self, plan: Plan) -> tuple[Status, list[Location]]:
         plan.placement.context._check_unchanged()
-        files = plan.placement.old_files()
+        files = _files_at(plan)
         for file in files:
             file._store.sync(file._path)
         return "adopted", files
@@ -210,6 +214,11 @@ class _Work:
     def _fingerprints(self, files: Iterable[Location]) -> dict[str, Fingerprint]:
         taken = {name: self._project.fingerprints.take(file) for name, file in self._named(files).items()}
         return {name: found for name, found in taken.items() if found is not None}
+
+
+def _files_at(plan: Plan) -> list[Location]:
+    with remembering():
+        return plan.placement.old_files()
 
 
 def _inputs(context: Context) -> Iterator[Location]:

@@ -17,7 +17,7 @@ FIRST_PAUSE = 0.2  # seconds; each later pause is twice as long
 
 _PASSING_STATUS = (408, 429, 500, 502, 503, 504)
 # By name, because each belongs to an optional library: aiohttp, botocore, httpx, requests, urllib3.
-_PASSING_CLASS = re.compile(r"Connection|Timeout|IncompleteRead|ClientPayload|HTTPClient|Transport|ResponseParser")
+_PASSING_CLASS = re.compile(r"Connection|Timeout|IncompleteRead|Payload|Checksum|HTTPClient|Transport|ResponseParser")
 _LOGIN = re.compile(r"(?<=://)[^/\s:@'\"]+:(?!\d+/)[^\s@'\"]*@|(?:(?<=http://)|(?<=https://))[^/\s@'\"]+@")
 _QUERY = re.compile(r"(https?://[^\s?'\"]*)\?[^\s'\"]*", re.IGNORECASE)
 _SECRET_VARIABLE = re.compile(r"SECRET|TOKEN|PASSWORD|_KEY(_ID)?$")

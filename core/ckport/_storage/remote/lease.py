@@ -14,7 +14,7 @@ import random
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 BEAT = 5.0  # seconds between renewals
 SILENCE = 30.0  # seconds without one, on the clock of whoever waits
 _SKEW = 900.0  # the same, where two machines' clocks must be compared
+_ours: set[str] = set()  # the tokens that this process holds or waits with
 
 
 class Holder(NamedTuple):
@@ -58,6 +59,8 @@ class Holder(NamedTuple):
         return json.dumps(self._replace(renewed=time.time())).encode()
 
     def is_gone(self) -> bool:
+        if self.process == (_machine(), os.getpid()):  # removing it may have failed
+            return self.token not in _ours
         if self.machine == _machine() and os.name == "posix":
             try:
                 os.kill(self.pid, 0)
@@ -84,17 +87,21 @@ def holding(store: RemoteStore, path: str) -> Iterator[Holder | None]:
                 store.put(path, me.encode())
                 renewed = time.monotonic()
 
-    lapsed = _acquire(store, path, me)
-    thread = threading.Thread(target=renew, name="ckport-lease", daemon=True)
-    thread.start()
-    try:
-        yield lapsed
-    finally:
-        done.set()
-        thread.join()
+    def release() -> None:
         with suppress(Error):  # then it lapses
             if time.monotonic() - renewed < SILENCE / 2 or is_mine():
                 store.release(path, is_mine)
+
+    with ExitStack() as undo:
+        _ours.add(me.token)
+        undo.callback(_ours.discard, me.token)
+        lapsed = _acquire(store, path, me)
+        undo.callback(release)
+        thread = threading.Thread(target=renew, name="ckport-lease", daemon=True)
+        thread.start()
+        undo.callback(thread.join)
+        undo.callback(done.set)
+        yield lapsed
 
 
 def _acquire(store: RemoteStore, path: str, me: Holder) -> Holder | None:

@@ -27,12 +27,12 @@ class S3Store(ObjectStore):
         where = _address(path)
         return self.call("write", path, lambda: self.fs.call_s3(method, **where, **fields), *expected)
 
-    def stat(self, path: str) -> Stat | None:
+    def _stat(self, path: str) -> Stat | None:
         if "?versionId=" in path and not self.fs.version_aware:
             raise Error(
                 f"in {self.url(path)}, s3fs takes ?versionId= for a version. Pass the option version_aware=true."
             )
-        return super().stat(path)
+        return super()._stat(path)
 
     def create(self, path: str) -> Sink:
         return _Multipart(self, path)
@@ -47,7 +47,7 @@ class S3Store(ObjectStore):
                     return False
                 if status != 501:
                     raise
-                if self.stat(path) is not None:  # this server has no conditional create
+                if self._stat(path) is not None:  # this server has no conditional create
                     return False
                 self.put(path, content)
             return True

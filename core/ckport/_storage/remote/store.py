@@ -6,6 +6,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
@@ -26,6 +27,17 @@ _TAGS = ("md5Hash", "crc32c", "ETag", "etag", "blob_id")
 _TIMES = ("mtime", "LastModified", "last_modified", "modify", "created")
 _STAGE = re.compile(rf"{re.escape(STAGING)}\d+-[0-9a-f]+")
 _CREATING = threading.Lock()
+_seen: ContextVar[dict[tuple[object, str], Stat | None] | None] = ContextVar("seen", default=None)
+
+
+@contextmanager
+def remembering() -> Iterator[None]:
+    """Ask about each remote path once, until something is written. For one look at a place, not for a long wait."""
+    token = _seen.set({})
+    try:
+        yield
+    finally:
+        _seen.reset(token)
 
 
 class RemoteStore:
@@ -42,11 +54,21 @@ class RemoteStore:
         return self._origin + (path[len(self._root) :] if path.startswith(self._root) else "")
 
     def call(self, doing: str, path: str, action: Callable[[], T], *expected: type[OSError]) -> T:
+        if doing not in ("read", "list") and (seen := _seen.get()):
+            seen.clear()
         return self.client.call(doing, self.url(path), action, *expected)
 
     # Reading
 
     def stat(self, path: str) -> Stat | None:
+        seen = _seen.get()
+        if seen is None:
+            return self._stat(path)
+        if (self, path) not in seen:
+            seen[self, path] = self._stat(path)
+        return seen[self, path]
+
+    def _stat(self, path: str) -> Stat | None:
         self._forget_listings()
         try:
             info = self.call("read", path, lambda: self.fs.info(path), FileNotFoundError, NotADirectoryError)
@@ -78,7 +100,7 @@ class RemoteStore:
             chunk = self._fetch(path, start, stop)
             if len(chunk) == stop - start:
                 return chunk
-            if self.stat(path) != stat:
+            if self._stat(path) != stat:
                 raise changed(self.url(path))
             raise ConnectionError(f"the store gave {len(chunk):,} bytes for a range of {stop - start:,}")
 
@@ -157,8 +179,8 @@ class RemoteStore:
     def remove_if_empty(self, path: str) -> bool:
         if self.list(path):
             return False
-        with suppress(Error):  # it is gone already, or no longer empty
-            self.client.once("remove", self.url(path), lambda: self.fs.rmdir(path))
+        with suppress(Error, OSError):  # it is gone already, or no longer empty
+            self.call("remove", path, lambda: self.fs.rmdir(path), OSError)
         return True
 
     def sync(self, path: str) -> None:
@@ -199,8 +221,8 @@ class RemoteStore:
     def lock(self, directory: str) -> Iterator[None]:
         if self._read_only:
             raise Error(f"{self._origin} can only be read. Write somewhere else, and upload from there.")
-        with holding(self, f"{directory}/{STAGING}lock") as lapsed:
-            if lapsed is not None:
+        with holding(self, f"{directory}/{STAGING}lock") as lapsed, remembering():
+            if lapsed is not None and lapsed.process != Holder.new().process:
                 self._lapsed.add(lapsed.process)
             yield
 

@@ -42,10 +42,10 @@ class WebStore(RemoteStore):
         self._downloads: dict[str, Data] = {}
         self._downloading = threading.Lock()
 
-    def stat(self, path: str) -> Stat | None:
+    def _stat(self, path: str) -> Stat | None:
         if path in self._directories:
             return Stat(True, 0, "")
-        stat = self.call("read", path, lambda: self._stat(path))
+        stat = self.call("read", path, lambda: self._ask(path))
         if stat is not None and not stat.is_dir:
             self._files.add(path)
             while path := path.rpartition("/")[0]:
@@ -69,7 +69,7 @@ class WebStore(RemoteStore):
         self._directories.update(f"{path}/{name}" for name, is_dir in names.items() if is_dir)
         return names
 
-    def _stat(self, path: str) -> Stat | None:
+    def _ask(self, path: str) -> Stat | None:
         # Not HEAD, which a signed URL does not allow.
         with self._get(path, Range="bytes=0-0") as answer:
             if answer.status in (404, 410) or (answer.status == 403 and path != self.start):

@@ -1,0 +1,82 @@
+"""Sources, outputs and the lock on S3."""
+
+import json
+
+import pytest
+
+import ckport
+from servers import KEY, SECRET, s3  # noqa: F401
+from support import CORPUS, bits, floats
+
+# ruff: noqa: F811
+
+
+@pytest.fixture
+def defaults(s3, monkeypatch):
+    monkeypatch.setenv("TEST_S3_PASS", SECRET)
+    options = f"{{ key = '{KEY}', secret = '${{TEST_S3_PASS}}', endpoint_url = '{s3.options['endpoint_url']}' }}"
+    return f"[defaults]\nsrc_options = {options}\ndst_options = {options}\n"
+
+
+def downloads(s3):
+    return [each.path for each in s3.log if "Range" in each.headers and "ckport.lock" not in each.path]
+
+
+def test_a_runner_with_only_the_manifest_checks_by_size_and_etag(s3, defaults, archive):
+    for name in "ab":
+        s3.put(f"old/{name}.npz", (archive / f"old/{name}.npz").read_bytes())
+    archive.write(
+        f"lock = '{s3.url}/ckport.lock'\n{defaults}"
+        f"[[migration]]\nsrc = '{s3.url}/old/*.npz'\ndst = '{s3.url}/new/{{stem}}.safetensors'"
+    )
+    a, b = archive.migrate()
+    assert s3.keys() == ["ckport.lock", "new/a.safetensors", "new/b.safetensors", "old/a.npz", "old/b.npz"]
+    assert not any(text.encode() in s3.get("ckport.lock") for text in (KEY, SECRET, s3.address))
+
+    s3.reset()
+    assert archive.migrate("--check") == {}
+    assert downloads(s3) == []
+    assert {each.method for each in s3.log} == {"GET", "HEAD"}
+
+    lock = json.loads(s3.get("ckport.lock"))  # as if the content had changed behind the same ETag
+    lock["results"][a]["outputs"][a]["sha256"] = "0" * 64
+    s3.put("ckport.lock", json.dumps(lock).encode())
+    assert archive.migrate("--check") == {}
+    assert archive.migrate("--check", "--deep", status=1) == {a: "altered"}
+
+    s3.put("old/b.npz", (archive / "old/c.npz").read_bytes())
+    assert archive.migrate("--deep") == {a: "adopted", b: "converted"}
+    assert bits(ckport.load(s3.at("new/b.safetensors"))["w"]) == bits(floats(3, seed=2))
+    s3.put("new/b.safetensors", s3.get("new/a.safetensors"))
+    assert archive.migrate("--check", status=1) == {b: "altered"}
+
+
+def test_credentials_in_urls_reach_no_report(s3, archive, tmp_path, monkeypatch):
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "summary.md"))
+    url, options = f"s3://{KEY}:{SECRET}@{s3.bucket}", f"{{ endpoint_url = '{s3.options['endpoint_url']}' }}"
+    s3.put("a.npz", (archive / "old/a.npz").read_bytes())
+    s3.put("b.npz", b"junk")
+    archive.write(
+        f"[[migration]]\nsrc = '{url}/*.npz'\ndst = '{url}/new/{{stem}}.pt'\nlike = '{url}/a.npz'\n"
+        f"transforms = ['average {url}/a.npz']\nsrc_options = {options}\ndst_options = {options}"
+    )
+    result = archive.run("--json", "--junit", tmp_path / "junit.xml")
+    assert [each["status"] for each in json.loads(result.out)["results"]] == ["converted", "failed"]
+    said = "".join(
+        [*result[1:], archive.lock, *((tmp_path / name).read_text() for name in ("junit.xml", "summary.md"))]
+    )
+    assert KEY not in said
+    assert SECRET not in said
+
+
+def test_the_whole_corpus_migrates_to_s3_and_passes_the_check(s3, defaults, archive):
+    tables = []
+    for expected in sorted(CORPUS.glob("*/*/expected.json")):
+        source, case = json.loads(expected.read_text())["source"], expected.parent
+        source = case / (source if isinstance(source, str) else source[0])
+        tables.append(f"[[migration]]\nsrc = '{source}'\ndst = '{s3.url}/{case.relative_to(CORPUS)}/model.pkl'\n")
+    archive.write(defaults + "".join(tables))
+    assert list(archive.migrate().values()) == ["converted"] * len(tables)
+    assert archive.migrate("--check") == {}
+    assert len(tables) > 100
+    assert not [key for key in s3.keys() if ".ckport-" in key]
