@@ -154,15 +154,15 @@ def test_a_tensor_that_fails_as_it_streams_is_named():
         ckport.diff({"w": np.zeros(8, np.uint8)}, short)
 
 
-def test_large_tensors_stream(tmp_path):
+def test_large_tensors_stream(tmp_path, request):
     w = np.zeros(12_000_000, np.float32)
     save_file({"w": w}, tmp_path / "a")
     w[[0, 5_000_000, -1]] = 1, 3, 2
     save_file({"w": w}, tmp_path / "b")
     tracemalloc.start()
+    request.addfinalizer(tracemalloc.stop)
     (change,) = ckport.diff(tmp_path / "a", tmp_path / "b").changed
     peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
     assert (change.differing, change.max_abs) == (3, 3)
     assert peak < w.nbytes / 2
 

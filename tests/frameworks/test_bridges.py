@@ -159,16 +159,16 @@ def test_tensorflow_variables_come_back_as_variables(tmp_path):
         ckport.save(keras.layers.Dense(2), tmp_path / "b.msgpack")
 
 
-def test_saving_holds_no_copy_of_the_tree(tmp_path):
+def test_saving_holds_no_copy_of_the_tree(tmp_path, request):
     import tensorflow as tf
 
     size = (1000, 1000)
     tree = [[tf.zeros(size), torch.zeros(size).T, jnp.zeros(size)] for _ in range(10)]
     ckport.save(tree[0], tmp_path / "imports.safetensors")
     tracemalloc.start()
+    request.addfinalizer(tracemalloc.stop)
     ckport.save(tree, tmp_path / "a.safetensors")
     peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
     assert peak < 20_000_000 < (tmp_path / "a.safetensors").stat().st_size / 5
 
 

@@ -143,3 +143,13 @@ def test_parameters_stay_parameters_and_a_meta_model_is_a_template(tmp_path):
     found = ckport.load(place, like=dict(torch.nn.Linear(2, 3, device="meta").named_parameters()))
     assert type(found["weight"]) is torch.nn.Parameter and torch.equal(found["weight"], model.weight)
     assert type(ckport.load(place, like=model.state_dict(), into="jax")["bias"]) is type(jnp.ones(1))
+
+
+def test_boxes_and_whole_nnx_modules_are_templates(tmp_path):
+    layer = nn.Dense(2, kernel_init=nn.with_partitioning(nn.initializers.normal(), (None, "model")))
+    boxed = layer.init(jax.random.key(0), X)
+    found = ckport.load(travel(nn.unbox(boxed), ["msgpack"], tmp_path), like=jax.eval_shape(lambda: boxed))
+    assert found["params"]["kernel"].names == (None, "model") and leaf_bits(found) == leaf_bits(boxed)
+    model = nnx.Linear(4, 2, use_bias=False, rngs=nnx.Rngs(0))
+    abstract = nnx.eval_shape(lambda: nnx.Linear(4, 2, use_bias=False, rngs=nnx.Rngs(1)))
+    assert bits(ckport.load(travel(model, ["safetensors"], tmp_path), like=abstract)(X)) == bits(model(X))

@@ -19,9 +19,13 @@ def _widened(block: Block) -> Block:
     return block.astype(np.complex128 if block.dtype.name.startswith("complex") else np.float64)
 
 
+def _is_long(block: Block) -> bool:
+    return block.dtype.kind in "iu" and block.itemsize == 8
+
+
 def _halves(block: Block) -> tuple[Block, Block | int]:
     """Two floats whose sum is exactly each element, since one cannot hold a 64-bit integer."""
-    if block.dtype.name not in ("int64", "uint64"):
+    if not _is_long(block):
         return _widened(block), 0
     low = np.fmod(block, 1 << 32)
     return _widened(block - low), _widened(low)
@@ -35,9 +39,14 @@ def count_other_bits(a: Block, b: Block) -> int:
 def errors(a: Block, b: Block, atol: float, rtol: float) -> tuple[int, float, float]:
     """How many elements are out of tolerance, the largest error, and the largest error relative to `b`."""
     with np.errstate(all="ignore"):
-        (a, a_low), (b, b_low) = _halves(a), _halves(b)
-        error, scale = np.abs((a - b) + (a_low - b_low)), np.abs(b + b_low)
-        if (odd := ~np.isfinite(error)).any():  # a NaN or an infinity equals itself, and is far from all else
+        if _is_long(a) or _is_long(b):
+            (a, a_low), (b, b_low) = _halves(a), _halves(b)
+            error, scale = np.abs((a - b) + (a_low - b_low)), np.abs(b + b_low)
+        else:
+            a, b = _widened(a), _widened(b)
+            error, scale = np.abs(a - b), np.abs(b)
+        if not np.isfinite(error.max()):  # a NaN or an infinity equals itself, and is far from all else
+            odd = ~np.isfinite(error)
             a, b = a[odd], b[odd]
             error[odd], scale[odd] = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.inf), 1
         beyond = np.count_nonzero(error > atol + rtol * scale)

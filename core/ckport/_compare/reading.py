@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from .._errors import Error
 from .._ir.data import Access
-from .._ir.tensor import Tensor
+from .._ir.tensor import Tensor, blaming
 from .._storage.output import SMALL
 from .._workers import Workers
 
@@ -18,11 +17,8 @@ def is_number(dtype: str) -> bool:
 
 def chunks_of(tensor: Tensor, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
     """A range of a tensor's bytes. An error remembers the tensor, so that it can be named."""
-    try:
+    with blaming(tensor):
         yield from tensor.data.chunks(start, stop)
-    except Error as error:
-        error._tensor = tensor
-        raise
 
 
 def sha256(tensor: Tensor) -> str:
@@ -39,11 +35,8 @@ def measure(tensors: Iterable[Tensor], function: Callable[[Tensor], T]) -> dict[
     results: dict[Tensor, T] = {}
 
     def run(tensor: Tensor) -> None:
-        try:
+        with blaming(tensor):
             results[tensor] = function(tensor)
-        except Error as error:
-            error._tensor = tensor
-            raise
 
     with Workers() as workers:
         for tensor in dict.fromkeys(tensors):

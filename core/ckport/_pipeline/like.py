@@ -49,6 +49,8 @@ def unfilled(wanted: Checkpoint, bridges: live.Bridges) -> dict[Path, live.Bridg
 
 def check(ckpt: Checkpoint, wanted: Checkpoint) -> dict[Path, Any]:
     """What the checkpoint has for each leaf of the template. Raises `Error` with all that does not fit."""
+    if len(ckpt) == len(wanted) and all(_is_alike(ckpt.get(path), leaf) for path, leaf in wanted.items()):
+        return dict(ckpt.items())  # as with bare weights, which may be very many
     fit = _Fit()
     with naming_tensors(ckpt):
         fit.walk(ckpt.to_nodes(), wanted.to_nodes(), (), ())
@@ -120,6 +122,10 @@ class _Fit:
             self.wrong_dtype.append((there, ours, theirs))
         else:
             self.found[there] = same
+
+
+def _is_alike(ours: Any, theirs: Any) -> bool:
+    return type(ours) is type(theirs) is Tensor and ours.dtype == theirs.dtype and ours.shape == theirs.shape
 
 
 def _is_value(leaf: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any, Protocol
 
 from .. import dtypes
@@ -79,13 +80,21 @@ def flatten(tree: Any, registry: Registry) -> Checkpoint:
 
 def arrays(ckpt: Checkpoint, tensors: Iterable[Tensor]) -> dict[Tensor, Any]:
     """Tensors as NumPy arrays, read on all cores. A tie is read once."""
-    found = {}
+    import numpy as np
+
+    found, to_numpy = dict[Tensor, Any](), cache(dtypes.to_numpy)
     with naming_tensors(ckpt), Workers() as workers:
         for tensor in dict.fromkeys(tensors):
-            found[tensor], fill = tensor._allocate()
-            if tensor.nbytes < SMALL or tensor.data._access() is Access.WHOLE:
-                fill(0, tensor.nbytes)
+            if 0 < tensor.data.size < SMALL:  # there may be very many, so each takes as few calls as it can
+                try:
+                    found[tensor] = np.ndarray(tensor.shape, to_numpy(tensor.dtype), tensor.data.read()).copy()
+                except Error as error:
+                    error._tensor = tensor
+                    raise
+            elif tensor.data._access() is Access.WHOLE:
+                found[tensor] = tensor.numpy()
             else:
+                found[tensor], fill = tensor._allocate()
                 for start, stop in pieces(tensor.data, 0, tensor.nbytes):
                     workers.submit(fill, start, stop)
     return found
