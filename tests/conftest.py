@@ -16,6 +16,7 @@ import hypothesis
 import pytest
 
 from ckport.cli import main
+from servers import no_pauses, s3  # noqa: F401
 from support import CORPUS
 
 hypothesis.settings.register_profile(
@@ -46,3 +47,7 @@ def cli(capsys):
 def case(tmp_path):
     """Gives a copy of a corpus case that a test may change."""
     return lambda name: shutil.copytree(CORPUS / name, tmp_path / name.replace("/", "-"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="try every fault and many more cuts, not a sample")

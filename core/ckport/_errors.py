@@ -1,5 +1,6 @@
 """The errors that ckport raises, and helpers for wording them."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -45,7 +46,20 @@ def _sentence(doing: str, subject: object, cause: str, kind: type[Error]) -> str
         cause = f"cannot {doing} {subject}: {cause}"
     if issubclass(kind, Damaged) and not cause.endswith("."):
         cause = f"{cause}. {_REMEDY}"  # a message that ends in a full stop brings its own remedy
-    return cause
+    return without_credentials(cause)
+
+
+_LOGIN = re.compile(r"(?<=://)[^/\s:@'\"]+:(?!\d+/)[^\s@'\"]*@|(?:(?<=http://)|(?<=https://))[^/\s@'\"]+@")
+_QUERY = re.compile(r"(https?://[^\s?'\"]*)\?[^\s'\"]*", re.IGNORECASE)
+
+
+def without_credentials(text: str) -> str:
+    """`text` without the logins and query strings of any URLs in it.
+
+    >>> without_credentials("merge https://me:pw@host:8/a.npz?token=abc at=x")
+    'merge https://host:8/a.npz at=x'
+    """
+    return _QUERY.sub(r"\1", _LOGIN.sub("", text)) if "://" in text else text
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:

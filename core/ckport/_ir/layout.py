@@ -12,6 +12,9 @@ from .data import CHUNK, PIECE, Access, Cursor, Data, Stream
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+# Freeing one large block raises glibc's trim threshold, so a chunk's temporaries are not faulted in afresh each time.
+bytes(8 * CHUNK)
+
 _PASSES = 16  # a transposed tensor is gathered in this many blocks at most, each a pass over the source
 
 

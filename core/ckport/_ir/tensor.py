@@ -141,6 +141,12 @@ class Tensor:
             raise Error(f"{self} cannot take the shape {list(shape)}.")
         return Tensor(self.dtype, shape, self.data)._from(self)
 
+    def view(self, dtype: str) -> Tensor:
+        """The same bytes as another dtype of the same width."""
+        if dtypes.itemsize(dtype) != dtypes.itemsize(self.dtype):
+            raise Error(f"{self} cannot be viewed as {dtype}, which has another width.")
+        return Tensor(dtype, self.shape, self.data)._from(self)
+
     def transpose(self, axes: Sequence[int]) -> Tensor:
         """The axes in another order, as in NumPy."""
         order = [self._axis(axis) for axis in axes]

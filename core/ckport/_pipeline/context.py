@@ -66,9 +66,11 @@ class Context:
         text = os.fspath(place)
         if self._directory is not None and "://" not in text and not text.startswith("~"):
             text = os.path.join(self._directory, text)
-        scheme, is_url, _ = text.partition("://")
+        scheme, is_url, rest = text.partition("://")
+        # The source's storage options serve its neighbours too, but a web server's are for that host alone.
+        home = f"{scheme}://{rest.partition('/')[0]}/" if scheme.startswith("http") else f"{scheme}://"
         near = None if self._source is None else self._source[0].place
-        options = near._options if is_url and near is not None and str(near).startswith(f"{scheme}://") else None
+        options = near._options if is_url and near is not None and str(near).startswith(home) else None
         with explaining("reach", f"{scheme}://" if is_url else repr(text)):
             return Location(text, options, registry=self.registry)
 

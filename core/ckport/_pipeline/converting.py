@@ -132,7 +132,7 @@ def finish(plan: Plan, source: Checkpoint, policy: Policy, notes: Notes, dry_run
     plan.check(policy, notes)
     files = [] if dry_run else plan.write(policy, notes)
     return Report(
-        source=source.metadata.source and str(source.metadata.source),
+        source=None if source.metadata.source is None else str(source.metadata.source),
         destination=str(plan.placement.target),
         source_format=source.metadata.format,
         format=plan.placement.writer.entry.name,

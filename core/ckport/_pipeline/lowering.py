@@ -8,7 +8,7 @@ from typing import Any
 
 from .._errors import Error, some
 from .._ir.checkpoint import Checkpoint
-from .._ir.paths import Path, quote_path
+from .._ir.paths import Path, path_text, quote_path
 from .._ir.tensor import Tensor
 from .._ir.tree import DICT, Empty, Node, Opaque
 from .._notes import note
@@ -47,10 +47,10 @@ def _test(allowed: Collection[Any] | Callable[[Any], bool], key: Callable[[Any],
 
 def _refuse_tensors(ckpt: Checkpoint, holds: Holds, name: str) -> None:
     def refuse(paths: list[Path], what: str, remedy: str) -> Error:
-        more = f" ({len(paths) - 1} more tensors too)" if len(paths) > 1 else ""
-        return Error(
-            f"{quote_path(paths[0])} {what}, which {name} cannot record{more}. {remedy}, or choose another format."
-        )
+        first, more = paths[0], f" ({len(paths) - 1} more tensors too)" if len(paths) > 1 else ""
+        key = "".join(f" (the key {part})" for part in first[-1:] if path_text((part,)) != str(part))
+        cause = f"{quote_path(first)}{key} {what}, which {name} cannot record{more}"
+        return Error(f"{cause}. {remedy}, or choose another format.")
 
     if holds.dtypes is not None:
         held = _test(holds.dtypes, str)

@@ -49,7 +49,7 @@ class Source:
         self.place, self._context = place, context
         name, words = split_spec(spec or "")
         entry = None if name is None else context.registry.formats[name]
-        self._options = parse_options(name or "a source's format", words, read_options(entry))
+        self._options = parse_options(name or "a source's format", words, read_options(entry), context._file)
         self._wanted = None if entry is None else self._bind(entry)
 
     def run(self) -> Run | None:
@@ -57,6 +57,12 @@ class Source:
             return self._run_at(self._whole())
 
     def _run_at(self, place: Location) -> Run | None:
+        if place.is_dir() and self._is_whole(place):
+            # Its numbered parts are no steps, but it may hold earlier checkpoints of its own kind.
+            found = sniffing.identify(place, self._context)
+            series = [each for each in runs.all_series(place, self._context) if found and each.format is found[0]]
+            chosen = runs.one_series([each for each in series if each.prefix], self._options.get("prefix"))
+            return None if chosen is None else Run(chosen.steps, None)
         return (
             runs.find_run(place, self._wanted, self._options.get("prefix"), self._context) if place.is_dir() else None
         )
@@ -79,12 +85,13 @@ class Source:
                 raise Error(f"it is one checkpoint, not a run with a step {choice}. Leave out --step.")
             return opened
 
+    def _whole(self) -> Location:
+        entries = self._context.registry.formats.values() if self._wanted is None else [self._wanted.entry]
+        return sniffing.whole_of(self.place, entries, self._context)
+
     def exactly(self) -> Opened:
         """The checkpoint at this very place: neither a step in it, nor one that a file there is a part of."""
-        return self._read(self._whole() if not self.place.exists() else self.place, self._wanted)
-
-    def _whole(self) -> Location:
-        return sniffing.whole_of(self.place, self._wanted.entry if self._wanted else None, self._context)
+        return self._read(self.place, self._wanted)
 
     def open_step(self, run: Run, step: Step) -> Opened:
         wanted = self._wanted
@@ -189,7 +196,12 @@ def as_stored(format: Bound) -> Bound:
 def _parse(place: Location, reader: Bound, base: Checkpoint | None) -> Opened:
     with explaining("read", place, plugin=str(reader), unexpected=Damaged):
         reader.entry.require()
-        ckpt = reader.call("read", place, base=base)
+        try:
+            ckpt = reader.call("read", place, base=base)
+        except Exception as error:
+            if stand_in := sniffing.stand_in_among(place):
+                raise stand_in from error
+            raise
         if not isinstance(ckpt, Checkpoint):
             raise Error(f"{reader} returned a {type(ckpt).__name__}, not a Checkpoint.")
         if ckpt.metadata.record is not None and _AS_STORED not in reader.values:

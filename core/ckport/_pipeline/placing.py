@@ -24,7 +24,7 @@ def choose_format(ckpt: Checkpoint, destination: Location, spec: str | None, con
     if not entry.writes:
         raise Error(f"the format {entry} can only be read. `ckport plugins` lists those that can be written.")
     entry.require()
-    return Bound(entry, {**parse_options(entry.name, words, write_options(entry)), "context": context})
+    return Bound(entry, {**parse_options(entry.name, words, write_options(entry), context._file), "context": context})
 
 
 def _by_suffix(ckpt: Checkpoint, destination: Location, context: Context) -> FormatEntry:
@@ -75,7 +75,7 @@ class Placement:
                 return [file for step in same for file in self.writer.call("files", step.location)]
             places = [part for step in same for part in _parts(step)]
             return [file for p in places for file in ([p / name for name in p.walk()] if p.is_dir() else [p])]
-        files = _files_at(self.target, self.context)
+        files = _files_at(self.target, self.writer, self.context)
         return files or ([self.target] if self.target._fresh().is_file() else [])
 
 
@@ -88,7 +88,7 @@ def place(ckpt: Checkpoint, destination: Location, writer: Bound, context: Conte
     asked = as_step or required or bool(options.keys() & {"step", "keep", "prefix"})
     series = [] if writer.has("steps") or not destination.is_dir() else runs.all_series(destination, context)
     if not asked and destination.wants_directory and not writer.has("steps"):
-        asked = (bool(series) or not holds_of(entry).directory) and not _files_at(destination, context)
+        asked = (bool(series) or not holds_of(entry).directory) and not _files_at(destination, writer, context)
     if not asked:
         return Placement(destination, writer, context)
 
@@ -103,7 +103,7 @@ def place(ckpt: Checkpoint, destination: Location, writer: Bound, context: Conte
         steps = placement.own_steps(destination)
     else:
         placement.target, steps = _next_in_series(destination, series, step, writer)
-        opened = [(each, _files_at(each.location, context)) for each in steps] if keep is not None else []
+        opened = [(each, _files_at(each.location, writer, context)) for each in steps] if keep is not None else []
         steps = [
             Step(s.number, s.location, () if s.location.is_dir() else tuple(files)) for s, files in opened if files
         ]
@@ -139,10 +139,16 @@ def _parts(step: Step) -> tuple[Location, ...]:
     return step.files or (step.location,)
 
 
-def _files_at(place: Location, context: Context) -> list[Location]:
+def _files_at(place: Location, writer: Bound, context: Context) -> list[Location]:
     """The own files of the one checkpoint at exactly this place; none if nothing there opens."""
     try:
         with collecting():
-            return Source(place._fresh(), None, context).exactly().files()
+            place = written_at(place._fresh(), writer, context)
+            return Source(place, None, context).exactly().files() if place.exists() else []
     except Error:
         return []
+
+
+def written_at(target: Location, writer: Bound, context: Context) -> Location:
+    """Where a writer's result lies. With shards, no file has the target's own name."""
+    return target if target.exists() else sniffing.whole_of(target, [writer.entry], context)

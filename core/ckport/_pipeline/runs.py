@@ -24,9 +24,10 @@ _NUMBER = r"\d+(?:\.\d+)?(?:e[-+]?\d+)?"
 _SUFFIX = r"(?P<suffix>(?:\.[A-Za-z]\w*)*)"
 # A minus is a sign only where it cannot be the prefix's own hyphen: model_-3, but ckpt-10.
 _NAME = re.compile(rf"(?P<prefix>.*?)(?P<number>(?:(?<![^_=-])-)?{_NUMBER}){_SUFFIX}")
-_COUNTERS = [re.compile(rf"(?:{words})[=_-]?(\d+)", re.IGNORECASE) for words in ("step|iter", "epoch")]
+# In epoch=1-step=400-loss=0.5 the last number is not the step.
+_FIELD = re.compile(rf"(?:(?P<counter>step|iter[a-z]*|epoch)[=_-]?|(?:loss|acc[a-z]*)[_-]?|=)(?P<number>{_NUMBER})")
 _STEP_WORD = r"(checkpoint|ckpt|chkpt|step|epoch|iter\w*|model)"
-_UNFINISHED = re.compile(r"(^|[._-])(tmp|temp|partial|part|incomplete|lock)($|[._-])|^\.")
+_NO_STEP = re.compile(r"(^|[._-])(tmp|temp|partial|part|incomplete|lock)($|[._-])|^\.|^__|\d-of-\d")
 _BEST = re.compile(r"(^|[._-])best($|[._-])")
 
 
@@ -47,19 +48,14 @@ def parse_number(text: str) -> Number:
 
 
 def parse_name(name: str) -> Name | None:
-    match = _NAME.fullmatch(name) if len(name) < 256 and not _UNFINISHED.search(name) else None
+    match = _NAME.fullmatch(name) if len(name) < 256 and not _NO_STEP.search(name) else None
     if match is None:
         return None
-    prefix = match["prefix"]
-    if sum(bool(re.match(r"[A-Za-z_]+[=_-]?\d", part)) for part in re.split(r"[-,]|(?<=\d)_", name)) > 1:
-        # As in epoch=1-step=400-loss=0.5, where the last number need not be the step.
-        for counter in _COUNTERS:
-            if ((found := counter.search(name)) and found.span(1) != match.span("number")) or (found and "=" in prefix):
-                series = re.sub(rf"(?<==){_NUMBER}|(?<=epoch)[_-]?\d+|(?<=step)[_-]?\d+", "#", prefix)
-                return Name(re.sub(r"(?<=loss)[_-]?[\d.]+", "#", series) + "#", found[1], match["suffix"])
-            if found:
-                prefix = re.sub(r"(?<=epoch)[_-]?\d+", "#", prefix)
-                break
+    prefix, fields = match["prefix"], list(_FIELD.finditer(name.lower()))
+    counters = sorted((field for field in fields if field["counter"]), key=lambda field: field["counter"] == "epoch")
+    if counters and len(fields) > 1:
+        series = _FIELD.sub(lambda field: field[0].removesuffix(field["number"]) + "#", name.lower())
+        return Name(series.removesuffix(match["suffix"].lower()), counters[0]["number"], match["suffix"])
     # resnet18 and resnet50 are not two steps of a run.
     if prefix[-1:].isalpha() and not re.search(rf"{_STEP_WORD}$", prefix, re.IGNORECASE):
         return None
@@ -69,7 +65,7 @@ def parse_name(name: str) -> Name | None:
 def number_in(name: str) -> Number | None:
     """The step that a checkpoint's own name tells, when it is opened alone."""
     parsed = parse_name(name)
-    if parsed is None or not re.search(rf"^$|{_STEP_WORD}[._=-]?#?$", parsed.prefix, re.IGNORECASE):
+    if parsed is None or not re.search(rf"^$|#|{_STEP_WORD}[._=-]?$", parsed.prefix, re.IGNORECASE):
         return None
     return parsed.number
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
@@ -40,9 +40,9 @@ def ask(candidate: Bound, method: str, place: Location, **supplied: object) -> o
         return None
 
 
-def whole_of(place: Location, only: FormatEntry | None, context: Context) -> Location:
+def whole_of(place: Location, entries: Iterable[FormatEntry], context: Context) -> Location:
     """The checkpoint that a side file, a shard or a bare prefix belongs to; otherwise `place` itself."""
-    entries, absent = list(context.registry.formats.values()) if only is None else [only], not place.exists()
+    absent = not place.exists()
     entries = [e for e in entries if e.parts and (absent or any(fnmatchcase(place.name, glob) for glob in e.parts))]
     for candidate in offering("locate", context, entries):
         if isinstance(found := ask(candidate, "locate", place), Location):
@@ -51,12 +51,11 @@ def whole_of(place: Location, only: FormatEntry | None, context: Context) -> Loc
 
 
 def claims(entry: FormatEntry, place: Location, context: Context) -> bool:
-    is_file = place.is_file()
-    if is_file and entry.magic and not place.head.startswith(entry.magic):
+    if entry.magic and not place.head.startswith(entry.magic):
         return False
     for candidate in offering("sniff", context, [entry]):
         return bool(ask(candidate, "sniff", place))
-    return bool(is_file and entry.magic) or (not entry.magic and _has_suffix(entry, place))
+    return bool(entry.magic) or _has_suffix(entry, place)
 
 
 def identify(place: Location, context: Context) -> tuple[FormatEntry, Location] | None:
@@ -119,23 +118,38 @@ def unknown(place: Location, context: Context) -> Error:
             + (f"Name one of {some(inside)}." if inside else f"It holds {some(place.names(), 5) or 'nothing'}.")
         )
     head = place.decompressed.head
-    for pattern, what in _IMPOSTORS:
-        if re.match(pattern, head, re.DOTALL | re.IGNORECASE):
-            return Damaged(what)
+    if what := _recognise(head, _STAND_INS + _OTHERS):
+        return Damaged(what)
     named = [e for e in context.registry.formats.values() if _has_suffix(e, place) and e.refines is None]
     if named:
         return Damaged(f"it is named like {named[0]} but starts with {head[:8]!r}, and no other format knows it")
     return Damaged(f"no format knows a file that starts with {head[:8]!r}. `ckport plugins` lists the formats.")
 
 
-_IMPOSTORS = [
-    (rb"\Z", "the file is empty"),
+def stand_in_among(place: Location) -> Damaged | None:
+    """The error for a file opened from `place` that only stands for the data, which explains any damage."""
+    for path in list(place._visit.files)[-_LATEST:]:
+        file = place._at(path, place._store.url(path))
+        if what := _recognise(file.head, _STAND_INS):
+            return Damaged(what if file == place else f"in {file}, {what}")
+    return None
+
+
+def _recognise(head: bytes, kinds: list[tuple[bytes, str]]) -> str | None:
+    return next((what for pattern, what in kinds if re.match(pattern, head, re.DOTALL | re.IGNORECASE)), None)
+
+
+_LATEST = 8  # the file that failed is among the last to be opened
+_STAND_INS = [
     (rb"version https://git-lfs", "it is a Git LFS pointer, not the data. Fetch that with `git lfs pull`."),
     (rb"(\.\./)*(\.git)?/annex/objects/", "it is a git-annex pointer, not the data. Fetch that with `git annex get`."),
     (
         rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)",
         "it is an HTML or XML page, such as a server's error or login page. Download the checkpoint again.",
     ),
+]
+_OTHERS = [
+    (rb"\Z", "the file is empty"),
     (rb".{257}ustar", "it is a tar archive. Unpack it, and name the checkpoint inside."),
     (rb"PK(\x03\x04|\x05\x06)", "it is a zip archive of other files. Unpack it, and name the checkpoint inside."),
 ]

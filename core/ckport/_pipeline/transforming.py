@@ -59,5 +59,5 @@ def apply(ckpt: Checkpoint, transforms: Iterable[str | Transform], subject: obje
             result = (build(transform, context) if isinstance(transform, str) else transform)(ckpt)
             if not isinstance(result, Checkpoint):
                 raise Error(f"it returned a {type(result).__name__}, not a Checkpoint.")
-        ckpt = result
+        ckpt = result.with_metadata(details={})  # they described what was read
     return ckpt

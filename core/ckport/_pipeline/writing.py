@@ -14,8 +14,7 @@ from .._storage.staging import Staging, exists_error
 from . import opening
 from .context import Context
 from .lowering import lower
-from .placing import Placement, choose_format, place
-from .sniffing import whole_of
+from .placing import Placement, choose_format, place, written_at
 from .verifying import verify
 
 #: Called with the name of a phase and its total of bytes; returns a function to call with each count done.
@@ -93,7 +92,7 @@ class Plan:
                 return [writer.call("read_back", self.native, staged, step=placement.step)]
             places = [step.location for step in placement.own_steps(staged)]
             if staged not in places and not (places and placement.is_run):
-                places.append(staged if staged.exists() else whole_of(staged, writer.entry, placement.context))
+                places.append(written_at(staged, writer, placement.context))
             return [opening.read(each, opening.as_stored(writer), placement.context).checkpoint for each in places]
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from .._errors import Error
 from .._storage.location import Location
@@ -38,8 +38,6 @@ def read_options(entry: FormatEntry | None) -> dict[str, Option]:
 
 
 def write_options(entry: FormatEntry) -> dict[str, Option]:
-    from typing import Literal
-
     holds, core = holds_of(entry), list(_CORE_WRITING)
     if not hasattr(entry.plugin, "steps"):
         core.append(Option("prefix", str, None))
@@ -58,9 +56,11 @@ def _options(entry: FormatEntry | None, methods: Mapping[str, int], core: list[O
     return {option.name: option for option in (*options, *core)}
 
 
-def parse_options(name: str, words: list[Word], options: dict[str, Option]) -> dict[str, Any]:
+def parse_options(
+    name: str, words: list[Word], options: dict[str, Option], file: Callable[[str], Location]
+) -> dict[str, Any]:
     given = bind(name, words, options)
-    return {key: parse(name, options[key], texts[0], {Location: Location}) for key, texts in given.items()}
+    return {key: parse(name, options[key], texts[0], {Location: file}) for key, texts in given.items()}
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ class Option:
     def __str__(self) -> str:
         if self.positional:
             text = self.name.upper() + "…" * self.many
-        elif self.required or self.default is None:
+        elif self.required or self.default in (None, ()):
             text = f"{self.name}={_describe(self.type)}"
         else:
             text = f"{self.name}={str(self.default).lower() if isinstance(self.default, bool) else self.default}"
@@ -109,7 +109,7 @@ def bind(name: str, words: list[Word], options: Mapping[str, Option]) -> dict[st
             quote = " If it is an argument, put it in quotes." if slots else ""
             raise Error(f"'{name}' has no option '{word.key}'. {suggest(word.key, named)}{quote}")
         if not slots:
-            raise Error(f"'{name}' has no place for '{word.text}'. {help_text}")
+            raise Error(f"'{name}' has no place for '{word.text}'. Quote a name that has spaces. {help_text}")
         given.setdefault(slots[0].name, []).append(word.text)
         if not slots[0].many:
             slots.pop(0)

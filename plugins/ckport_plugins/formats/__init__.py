@@ -32,6 +32,6 @@ def ckport_register(registry: ckport.Registry) -> None:
     add("dopamine", "dopamine:Dopamine", "Dopamine's JAX agents", refines="pickle", parts=["*_ckpt.*", "sentinel_*"])
     add("tensorflow", "tensorflow:TensorFlow", "TensorFlow checkpoints and SavedModel variables", writes=False,
         parts=["*-of-*", "*.meta", "checkpoint", "saved_model.pb"])  # fmt: skip
-    add("keras", "keras:Keras", "Keras .h5, .weights.h5 and .keras", writes=False, magic=[b"\x89HDF", b"PK"],
+    add("keras", "keras:Keras", "Keras .h5, .weights.h5 and .keras", writes=False,
         suffixes=[".h5", ".hdf5", ".keras"], requires=["h5py"], extra="keras")  # fmt: skip
     pickled_types.register(registry)

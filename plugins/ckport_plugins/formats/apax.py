@@ -7,6 +7,7 @@ CheckpointManager's `N/default/` in 0.14. Neither kind of apax loads the other's
 import copy
 import os
 import re
+from contextlib import suppress
 from typing import Any, Literal
 
 from ckport import Checkpoint, Data, Error, Location, Step, Tensor, note
@@ -189,4 +190,9 @@ def _fitted(text: bytes, target: Location, members: int) -> bytes:
         config["n_models"] = members
     elif members > 1 or config.get("model", {}).get("ensemble") is not None:
         config.setdefault("model", {})["ensemble"] = {"kind": "full", "n_members": members} if members > 1 else None
+    if (there := target / _CONFIG).is_file():
+        with suppress(Error):  # a model's own file stays, however it spells the directory
+            own = _parse(there.read())
+            if own == config | {"data": config["data"] | {"directory": own.get("data", {}).get("directory")}}:
+                return there.read()
     return text if config == before else str(yaml.safe_dump(config, sort_keys=False)).encode()

@@ -31,7 +31,7 @@ class Dopamine:
 
     Linen parameters are written in a FrozenDict, since Dopamine takes anything else for pre-Linen.
 
-    Example: ckport convert old/checkpoints new/checkpoints --from 'dopamine replay=true' -t dopamine-linen --to dopamine
+    Example: ckport convert old/ new/ --from 'dopamine replay=true' -t dopamine-linen --to dopamine
     """
 
     holds = dataclasses.replace(Pickle.holds, record=False, directory=True)

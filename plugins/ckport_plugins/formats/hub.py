@@ -80,11 +80,16 @@ class Hub:
         return Checkpoint(leaves, kinds=first.kinds, metadata=metadata)
 
     def write(
-        self, ckpt: Checkpoint, target: Location, shard: int | None, write_file: Callable[[Checkpoint, Location], None]
+        self,
+        ckpt: Checkpoint,
+        target: Location,
+        shard: int | None,
+        is_step: bool,
+        write_file: Callable[[Checkpoint, Location], None],
     ) -> Location:
         """Write one file or, if the target is a directory or `shard` is given, the layout. Returns the commit file."""
-        is_directory = target.wants_directory or ("." not in target.name and bool(shard or ckpt.metadata.companions))
-        if is_directory:
+        may_be_directory = is_step or "." not in target.name
+        if target.wants_directory or (may_be_directory and (shard or ckpt.metadata.companions)):
             _write_companions(ckpt, target)
             there = self.weights(target.destination)
             target /= f"{self.stems[0]}{self.suffix}" if there is None else there.name.removesuffix(".index.json")

@@ -57,10 +57,9 @@ def looks_like_msgpack(head: bytes) -> bool:
     parser = _Parser(Data.of(head))
     try:
         parser.value(0)
-    except _CutShort:
-        return parser.has_names or parser.has_arrays
-    except Error:
-        return parser.has_arrays
+    except Error as error:
+        is_broken = isinstance(error, Damaged) and not isinstance(error, _CutShort)
+        return parser.has_arrays or (parser.has_names and not is_broken)
     return parser.has_arrays or parser.file.tell() == len(head)
 
 

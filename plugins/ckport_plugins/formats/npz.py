@@ -31,7 +31,7 @@ class Npz:
     def sniff(self, source: Location) -> bool:
         if first_name(source.head).endswith(".npy"):
             return True
-        if not source.head or ".npz" not in source.name.lower():
+        if ".npz" not in source.name.lower():
             return False
         names = Archive(source.data()).members
         return not names or any(name.endswith(".npy") for name in names)

@@ -54,8 +54,10 @@ class Safetensors:
     def read(self, source: Location) -> Checkpoint:
         return HUB.read(source, _read_file)
 
-    def write(self, ckpt: Checkpoint, target: Location, *, shard: Size | None = None) -> Location:
-        return HUB.write(ckpt, target, shard, _write_file)
+    def write(
+        self, ckpt: Checkpoint, target: Location, step: float | None = None, *, shard: Size | None = None
+    ) -> Location:
+        return HUB.write(ckpt, target, shard, step is not None, _write_file)
 
 
 def _read_file(source: Location) -> Checkpoint:

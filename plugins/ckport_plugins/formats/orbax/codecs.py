@@ -17,17 +17,20 @@ def unzstd(packed: Data, what: str) -> Iterator[bytes]:
     """A stream that is cut just ends early, which the caller's count of bytes shows."""
     import zstandard
 
-    chunks = packed.chunks()
-    source: Any = SimpleNamespace(read=lambda size: next(chunks, b""))
+    source: Any = packed.read() if packed.size <= _BLOCK else _as_file(packed.chunks())
     # Making a decompressor costs more than a small chunk does, so a thread keeps one that is not in use.
     decompressor = _thread.__dict__.pop("idle", None) or zstandard.ZstdDecompressor()
     reader = decompressor.stream_reader(source, read_across_frames=True)
     try:
         while block := reader.read(_BLOCK):
             yield block
-    except zstandard.ZstdError as error:
+    except zstandard.ZstdError as error:  # type: ignore[misc]  # its stub is no exception
         raise Damaged(f"{what} does not decompress ({error})") from error
     _thread.idle = decompressor
+
+
+def _as_file(chunks: Iterator[bytes]) -> SimpleNamespace:
+    return SimpleNamespace(read=lambda size: next(chunks, b""))
 
 
 def inflate(packed: Data, what: str) -> Iterator[bytes]:

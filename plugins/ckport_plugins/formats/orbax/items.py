@@ -88,7 +88,7 @@ class Saved:
             note(f"The item {item} was left out, because it is neither a tree nor JSON.", loss=True)
 
     def read(self) -> Checkpoint:
-        items = {name: tree.read() for name, tree in self._trees.items()}
+        items = {name: tree.read(is_recent=bool(self._said)) for name, tree in self._trees.items()}
         items |= {name: Checkpoint.from_tree(read_json(file)) for name, file in self._json.items()}
         layout = None
         if len(items) == 1 and self._is_unnamed(*items):

@@ -14,6 +14,7 @@ from ckport import Checkpoint, Damaged, Empty, Kind, Leaf, Location, Path, Tenso
 
 from ..json_file import read_json
 from ..msgpack import looks_like_msgpack, read_msgpack
+from .ocdbt import MANIFEST
 from .stores import open_store
 from .zarr import Arrays
 
@@ -54,12 +55,19 @@ class Tree:
     def custom_metadata(self) -> Any:
         return self._settings.get("custom_metadata")
 
-    def read(self) -> Checkpoint:
+    def read(self, *, is_recent: bool = False) -> Checkpoint:
+        """`is_recent` says that the Orbax which saved it always wrote `_METADATA` for a tree with arrays."""
         if (self._directory / METADATA).is_file():
             return self._from_metadata()
         if not (self._directory / AGGREGATE).is_file():
             raise Damaged(f"the file {self._directory / METADATA} is missing, and so is the older {AGGREGATE}")
-        return Checkpoint.from_tree(self._resolve(self._aggregate, ()))
+        ckpt = Checkpoint.from_tree(self._resolve(self._aggregate, ()))
+        if self.arrays and is_recent:
+            raise Damaged(f"the file {self._directory / METADATA} is missing")
+        # Nearly every Orbax that merged the stores of its processes wrote the file too.
+        if all((self._directory / name).is_file() for name in (MANIFEST, f"ocdbt.process_0/{MANIFEST}")):
+            note(f"{self._directory / METADATA} is missing, so Python numbers open as 0-d tensors.", loss=True)
+        return ckpt
 
     def _from_metadata(self) -> Checkpoint:
         file = self._directory / METADATA
@@ -76,7 +84,7 @@ class Tree:
         lists = {path[:depth]: _LIST for path in leaves for depth, key in enumerate(path) if type(key) is int}
         return Checkpoint(leaves, kinds=lists)
 
-    def _leaf(self, path: Path, kind: str, is_aggregated: bool) -> Leaf:
+    def _leaf(self, path: Path, kind: str, is_aggregated: bool) -> Any:
         if kind in _EMPTY:
             return _EMPTY[kind]
         if is_aggregated:

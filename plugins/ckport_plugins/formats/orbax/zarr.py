@@ -9,7 +9,7 @@ import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from ckport import Damaged, Data, Error, Tensor, check_limit, dtypes, limit, note
@@ -28,7 +28,7 @@ _BLOCK = 1 << 16
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class _Array:
     """What a description says. Arrays with the same one share it."""
 
@@ -43,6 +43,20 @@ class _Array:
 
     def size(self, shape: Shape) -> int:
         return math.prod(shape) * dtypes.itemsize(self.dtype)
+
+    @cached_property
+    def nbytes(self) -> int:
+        return self.size(self.shape)
+
+    @cached_property
+    def chunk_nbytes(self) -> int:
+        return self.size(self.chunk)
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """Of every chunk, in C order."""
+        counts = _counts(self.shape, self.chunk)
+        return [self.key(position) for position in itertools.product(*map(range, counts))]
 
 
 class Arrays:
@@ -65,43 +79,41 @@ class Arrays:
         text = found.read()
         if (array := self._parsed.get(text)) is None:
             array = self._parsed[text] = _parse(text, self._store.name(f"{name}/{file}"))
-        size = array.size(array.shape)
-        return Tensor(array.dtype, array.shape, Data.later(size, partial(self._assemble, name, array)))
+        return Tensor(array.dtype, array.shape, Data.later(array.nbytes, partial(self._assemble, name, array)))
 
     def _assemble(self, name: str, array: _Array) -> Data:
-        if 0 in array.shape:
+        if not array.nbytes:
             return Data.of(b"")
-        keys = [f"{name}/{array.key(position)}" for position in _grid(array.shape, array.chunk)]
         chunks, stored = [], 0
-        for key in keys:
-            packed = self._store.get(key)
+        for within in array.keys:
+            packed = self._store.get(key := f"{name}/{within}")
             stored += 0 if packed is None else packed.size
             chunks.append(self._chunk(array, packed, self._store.name(key)))
-        size = len(keys) * array.size(array.chunk)
-        if size > stored * self._inflation:  # as arrays of zeros are, so the ratio alone is no reason to refuse
-            check_limit("broadcast", size - stored, "bytes in one array beyond those that are stored for it")
+            size = len(chunks) * array.chunk_nbytes
+            if size > stored * self._inflation:  # as arrays of zeros are, so the ratio alone is no reason to refuse
+                check_limit("broadcast", size - stored, "bytes in one array beyond those that are stored for it")
         return _join(array.dtype, array.shape, array.chunk, chunks)
 
     def _chunk(self, array: _Array, packed: Data | None, name: str) -> Data:
         if packed is None:
-            return self._fill(array, array.chunk, name)
+            return self._fill(array, array.chunk_nbytes, name)
         if array.inner is None:
-            return _decode(array, array.chunk, packed, name)
-        count = len(_grid(array.chunk, array.inner))
+            return _decode(array, array.chunk_nbytes, packed, name)
+        count, size = math.prod(_counts(array.chunk, array.inner)), array.size(array.inner)
         table = packed.read(max(packed.size - 16 * count - 4, 0))
         if len(table) != 16 * count + 4 or crc32c(table[:-4]) != int.from_bytes(table[-4:], "little"):
             raise Damaged(f"the table of the chunk {name} is cut short or does not match its checksum")
         parts = [
-            self._fill(array, array.inner, name, listed=True)
+            self._fill(array, size, name, listed=True)
             if offset == _ABSENT
-            else _decode(array, array.inner, packed.slice(offset, offset + length), name)
+            else _decode(array, size, packed.slice(offset, offset + length), name)
             for offset, length in struct.iter_unpack("<QQ", table[:-4])
         ]
         return _join(array.dtype, array.chunk, array.inner, parts)
 
-    def _fill(self, array: _Array, shape: Shape, name: str, *, listed: bool = False) -> Data:
+    def _fill(self, array: _Array, size: int, name: str, *, listed: bool = False) -> Data:
         """What stands for an absent chunk, where its absence is no damage."""
-        value, size = array.description.get("fill_value"), array.size(shape)
+        value = array.description.get("fill_value")
         if value is None or (self._every_chunk and not listed):
             raise Damaged(f"the chunk {name} is missing")
         if not self._store.is_complete and not listed:
@@ -127,8 +139,8 @@ def _element(value: Any, dtype: str) -> bytes:
         raise Error(f"an array of {dtype} has the fill value {value!r}, which ckport does not read.") from error
 
 
-def _decode(array: _Array, shape: Shape, packed: Data, name: str) -> Data:
-    size, what = array.size(shape), f"the chunk {name}"
+def _decode(array: _Array, size: int, packed: Data, name: str) -> Data:
+    what = f"the chunk {name}"
     if array.compression is None:
         return Data.stream(size, partial(fallback.decode_chunk, array.description, packed, what))
     if array.compression:
@@ -138,12 +150,10 @@ def _decode(array: _Array, shape: Shape, packed: Data, name: str) -> Data:
     return packed
 
 
-def _grid(shape: Shape, chunk: Shape) -> list[Shape]:
-    if shape == chunk:
-        return [(0,) * len(shape)]
+def _counts(shape: Shape, chunk: Shape) -> list[int]:
     counts = [-(-size // step) for size, step in zip(shape, chunk, strict=True)]
     check_limit("leaves", math.prod(counts), "chunks in one array")
-    return list(itertools.product(*map(range, counts)))
+    return counts
 
 
 def _join(dtype: str, shape: Shape, chunk: Shape, chunks: Sequence[Data]) -> Data:

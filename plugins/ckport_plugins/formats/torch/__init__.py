@@ -71,5 +71,7 @@ class Torch:
     def read(self, source: Location, context: Context, *, constants: bool = False) -> Checkpoint:
         return _HUB.read(source, lambda file: read_torch(file.data(), context.registry, constants))
 
-    def write(self, ckpt: Checkpoint, target: Location, *, shard: Size | None = None) -> Location:
-        return _HUB.write(ckpt, target, shard, write_torch)
+    def write(
+        self, ckpt: Checkpoint, target: Location, step: float | None = None, *, shard: Size | None = None
+    ) -> Location:
+        return _HUB.write(ckpt, target, shard, step is not None, write_torch)

@@ -70,9 +70,9 @@ def _read_sidecar(file: Location) -> Iterator[Tensor]:
 def _from_bits(value: Any, stamp: object) -> Any:
     match value:
         case Tensor(dtype="uint16") if stamp == SIDECARS:
-            return Tensor("bfloat16", value.shape, value.data)
+            return value.view("bfloat16")
         case {0: Tensor(dtype="uint16") as bits, 1: "bfloat16"} if len(value) == 2:
-            return Tensor("bfloat16", bits.shape, bits.data)
+            return bits.view("bfloat16")
         case Node():
             return Node(value.kind, {key: _from_bits(child, stamp) for key, child in value.items()})
         case list():
@@ -122,5 +122,5 @@ def _to_bits(value: Any, stamp: object) -> Any:
         return Node(value.kind, {key: _to_bits(child, stamp) for key, child in value.items()})
     if not isinstance(value, Tensor) or value.dtype != "bfloat16" or stamp not in (PAIRS, SIDECARS):
         return value
-    bits = Tensor("uint16", value.shape, value.data)
+    bits = value.view("uint16")
     return (bits, "bfloat16") if stamp == PAIRS else bits
