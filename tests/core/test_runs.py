@@ -67,7 +67,7 @@ def test_a_damaged_newest_step_falls_back_loudly_unless_asked_for(tmp_path, cli)
 
 
 def test_a_missing_step_lists_those_that_are_there(tmp_path):
-    with pytest.raises(Error, match="no step 5. Choose from 2, 1"):
+    with pytest.raises(Error, match=r"no step 5\. Choose from 2, 1"):
         ckport.open(make(tmp_path, "checkpoint_1", "checkpoint_2"), step=5)
 
 

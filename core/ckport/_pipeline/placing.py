@@ -12,7 +12,7 @@ from .._plugins.contract import Step
 from .._plugins.registry import FormatEntry
 from .._plugins.specs import split_spec
 from .._storage.location import Location
-from . import runs
+from . import runs, sniffing
 from .context import Context
 from .opening import Source
 from .runs import Number
