@@ -15,6 +15,7 @@ from .._plugins.contract import Step
 from .._plugins.registry import FormatEntry
 from .._plugins.specs import split_spec
 from .._storage.location import Location
+from .._storage.looking import one_look
 from . import record, runs, sniffing
 from .runs import Choice, Run
 
@@ -71,7 +72,7 @@ class Source:
         if isinstance(choice, str) and choice.lstrip("-")[:1].isdigit():
             with explaining("read", self.place):
                 choice = runs.parse_number(choice)
-        with explaining("read", self.place, unexpected=Damaged):
+        with explaining("read", self.place, unexpected=Damaged), one_look():
             place = self._whole()
             itself = choice is None and "prefix" not in self._options and self._is_whole(place)
             run = None if itself else self._run_at(place)

@@ -10,6 +10,7 @@ from .._ir.checkpoint import Checkpoint, naming_tensors
 from .._notes import Notes, collecting, note
 from .._plugins.calling import holds_of
 from .._storage.location import Location
+from .._storage.looking import one_look
 from .._storage.staging import Staging, exists_error
 from . import opening
 from .context import Context
@@ -41,7 +42,7 @@ class Plan:
     def make(cls, ckpt: Checkpoint, destination: Location, spec: str | None, context: Context, as_step: bool) -> Plan:
         with explaining("write", destination):
             writer = choose_format(ckpt, destination, spec, context)
-        with explaining("write", destination, plugin=str(writer)):
+        with explaining("write", destination, plugin=str(writer)), one_look():
             placement = place(ckpt, destination, writer, context, as_step=as_step)
             if placement.step is not None:
                 ckpt = ckpt.with_metadata(step=placement.step)
@@ -56,7 +57,7 @@ class Plan:
     def check(self, policy: Policy, notes: Notes) -> None:
         """Refuse now what would be refused after the copy."""
         target = self.placement.target
-        with explaining("write", target):
+        with explaining("write", target), one_look():
             _check_losses(policy, notes)
             if not policy.overwrite and (old := self.placement.old_files()):
                 raise exists_error([f"step {self.placement.step}" if self.placement.step is not None else old[0]])

@@ -29,13 +29,15 @@ class Fingerprints:
         self._known: dict[tuple[str, Stat], Fingerprint] = {}
 
     def take(self, place: Location, recorded: Fingerprint | None = None) -> Fingerprint | None:
-        """None if there is no such file. One that still has the size and ETag of `recorded` is not read."""
+        """None if there is no such file. It is not read if its size and ETag tell whether it is still `recorded`."""
         stat = place._store.stat(place._path)
         if stat is None or stat.is_dir:
             return None
         etag = stat.version.removeprefix(ETAG) if stat.version.startswith(ETAG) else None
         if recorded is not None and etag is not None and (recorded.size, recorded.etag) == (stat.size, etag):
             return recorded
+        if recorded is not None and recorded.size != stat.size:
+            return Fingerprint("", stat.size)
         key = place._store.url(place._path), stat
         if key in self._known:
             return self._known[key]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from .._errors import without_credentials
 from .._pipeline.runs import Choice, Number
-from .._storage.remote.client import without_credentials
 from .lock import Record
 from .manifest import Migration
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from posixpath import dirname
 
-from .._errors import Error, suggest
+from .._errors import Error, suggest, without_credentials
 from .._ir.checkpoint import Checkpoint
 from .._notes import collecting
 from .._pipeline.context import Context
@@ -20,8 +20,7 @@ from .._pipeline.sniffing import whole_of
 from .._pipeline.transforming import transform_options
 from .._plugins.specs import bind, parse, split_spec
 from .._storage.location import Location
-from .._storage.remote.client import without_credentials
-from .._storage.remote.store import remembering
+from .._storage.looking import one_look
 from . import globs
 from .jobs import Job, Outcome
 from .manifest import Manifest, Migration, refusal
@@ -44,7 +43,7 @@ def plan(manifest: Manifest, project: Project) -> Schedule:
     planner, problems = _Planner(project), []
     for migration in manifest.migrations:
         try:
-            with collecting(), remembering():  # each job tells its own notes
+            with collecting(), one_look():  # each job tells its own notes
                 planner.add(migration)
         except (Error, OSError) as error:
             problems.append(f"{migration.label}: {project.tidy(error)}")

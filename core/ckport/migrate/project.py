@@ -12,12 +12,11 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from .._errors import Error, explaining
+from .._errors import Error, explaining, without_credentials
 from .._pipeline.context import Context
 from .._pipeline.converting import Reading
 from .._plugins.registry import Registry
 from .._storage.location import Location, Place
-from .._storage.remote.client import without_credentials
 from .fingerprints import Fingerprints
 from .manifest import with_slashes
 
@@ -77,9 +76,11 @@ class Project:
         shown, inside = str(place).replace(os.sep, "/"), Path(self.root).as_posix().rstrip("/") + "/"
         if place._path.startswith(inside):
             return place._path[len(inside) :]
-        if shown.startswith(inside) or place._path + "/" == inside:
+        if shown.startswith("~"):
+            return shown
+        if shown.startswith(inside) or not os.path.isabs(shown) or place._path + "/" == inside:
             return Path(os.path.relpath(place._path, self.root)).as_posix()
-        return shown if shown.startswith("~") else place._path
+        return place._path
 
     def find(self, name: str, near: Iterable[Location]) -> Location | None:
         """The place that `name` gave. A URL is reached through the closest of `near`, whose credentials it shares."""

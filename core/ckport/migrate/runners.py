@@ -9,8 +9,7 @@ from contextlib import suppress
 from importlib import util
 from typing import TYPE_CHECKING, Any
 
-from .._errors import Error
-from .._storage.remote.client import without_credentials
+from .._errors import Error, without_credentials
 from .jobs import Outcome
 from .working import Task, perform
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from .._errors import Error, some
@@ -14,7 +13,7 @@ from .._pipeline.converting import Conversion
 from .._pipeline.writing import Plan, Policy
 from .._plugins.specs import split_spec
 from .._storage.location import Location
-from .._storage.remote.store import remembering
+from .._storage.looking import one_look
 from .._storage.staging import Staging
 from . import adopting
 from .fingerprints import Fingerprint
@@ -65,6 +64,7 @@ class _Work:
         self._src = project.locate(job.src, migration.src_options)
         if "://" not in job.dst and not job.dst.startswith("/"):
             project.require_root()
+            self._dst._shown = job.destination  # a format may record it, and the clone's path must not get in
         self._reading = PortableReading(
             src=self._src,
             format=migration.src_format,
@@ -77,7 +77,7 @@ class _Work:
         self._outputs = _Survey()
 
     def run(self) -> Outcome:
-        with remembering():
+        with one_look():
             outcome = self._judge()
         return outcome if self._task.check or outcome.status == "current" else self._redo(outcome)
 
@@ -94,13 +94,9 @@ class _Work:
             return job.outcome("altered", f"{some(outputs.changed)} has changed since it was written")
         if outputs.missing:
             return job.outcome("missing", f"{some(outputs.missing)} is missing")
-        if keys := sorted(
-            k for k in record.recipe.keys() | job.recipe.keys() if record.recipe.get(k) != job.recipe.get(k)
-        ):
+        if keys := _differing(record.recipe, job.recipe):
             return job.outcome("stale", f"the recipe has changed in {', '.join(keys)}")
-        if plugins := [
-            name for name, digest in record.plugins.items() if self._project.plugin_digests.get(name) != digest
-        ]:
+        if plugins := [n for n in _differing(record.plugins, self._project.plugin_digests) if n in record.plugins]:
             return job.outcome("stale", f"the plugin {some(plugins)} has changed")
         inputs = self._survey_inputs(record)
         if inputs.changed or inputs.missing:
@@ -111,7 +107,8 @@ class _Work:
 
     def _survey_inputs(self, record: Record) -> _Survey:
         source, template = self._job.source, self._job.template
-        if record.inputs.keys() == {source, template or source} and "://" not in (template or ""):
+        named = {source} if template is None or "://" in template else {source, template}
+        if record.inputs.keys() == named and not self._task.deep:
             return self._survey(record.inputs, [self._src])
         # Which files count depends on what else is there, such as a newer step, and only their formats can tell.
         with self._reading.context() as context, collecting():
@@ -141,9 +138,7 @@ class _Work:
         as_step = job.migration.step == "all" and job.in_run is not None
         conversion = Conversion(reading=self._reading, dst=self._dst, format=job.migration.dst_format, as_step=as_step)
         policy = Policy(overwrite=True, strict=job.migration.strict, sync=True)
-        with ExitStack() as stack:
-            with remembering():
-                _, plan, notes = stack.enter_context(conversion.planned())
+        with conversion.planned() as (_, plan, notes):
             context = plan.placement.context
             plan.check(policy, notes)
             inputs = self._fingerprints(_inputs(context))  # before the write, which fails if they have changed since
@@ -185,8 +180,9 @@ class _Work:
                 return self._adopt(plan)
             raise
         files = [placement.target.parent / name for name in written]
-        # Its own files leave out what the steps of a run share, such as an index that each of them renews.
-        return "converted", files if len(files) == 1 else _files_at(plan) or files
+        own = _files_at(plan) if len(files) > 1 else []
+        # A step's own files leave out what it shares with the others, such as an index that each of them renews.
+        return "converted", own if own and self._job.in_run is not None else own + files
 
     def _adopt(self, plan: Plan) -> tuple[Status, list[Location]]:
         plan.placement.context._check_unchanged()
@@ -216,8 +212,12 @@ class _Work:
         return {name: found for name, found in taken.items() if found is not None}
 
 
+def _differing(then: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
+    return sorted(key for key in then.keys() | now.keys() if then.get(key) != now.get(key))
+
+
 def _files_at(plan: Plan) -> list[Location]:
-    with remembering():
+    with one_look():
         return plan.placement.old_files()
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote, unquote
 
-from ..._errors import Error
+from ..._errors import _LOGIN, Error, without_credentials
 
 T = TypeVar("T")
 
@@ -18,18 +18,7 @@ FIRST_PAUSE = 0.2  # seconds; each later pause is twice as long
 _PASSING_STATUS = (408, 429, 500, 502, 503, 504)
 # By name, because each belongs to an optional library: aiohttp, botocore, httpx, requests, urllib3.
 _PASSING_CLASS = re.compile(r"Connection|Timeout|IncompleteRead|Payload|Checksum|HTTPClient|Transport|ResponseParser")
-_LOGIN = re.compile(r"(?<=://)[^/\s:@'\"]+:(?!\d+/)[^\s@'\"]*@|(?:(?<=http://)|(?<=https://))[^/\s@'\"]+@")
-_QUERY = re.compile(r"(https?://[^\s?'\"]*)\?[^\s'\"]*", re.IGNORECASE)
 _SECRET_VARIABLE = re.compile(r"SECRET|TOKEN|PASSWORD|_KEY(_ID)?$")
-
-
-def without_credentials(text: str) -> str:
-    """`text` without the logins and query strings of any URLs in it.
-
-    >>> without_credentials("merge https://me:pw@host:8/a.npz?token=abc at=x")
-    'merge https://host:8/a.npz at=x'
-    """
-    return _QUERY.sub(r"\1", _LOGIN.sub("", text)) if "://" in text else text
 
 
 class Client:

@@ -6,12 +6,12 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
 from ..._errors import Error
 from ..local import changed
+from ..looking import forget, one_look, recall
 from ..store import STAGING, OpenFile, Sink, Stat
 from .client import Client
 from .lease import Holder, holding
@@ -27,17 +27,6 @@ _TAGS = ("md5Hash", "crc32c", "ETag", "etag", "blob_id")
 _TIMES = ("mtime", "LastModified", "last_modified", "modify", "created")
 _STAGE = re.compile(rf"{re.escape(STAGING)}\d+-[0-9a-f]+")
 _CREATING = threading.Lock()
-_seen: ContextVar[dict[tuple[object, str], Stat | None] | None] = ContextVar("seen", default=None)
-
-
-@contextmanager
-def remembering() -> Iterator[None]:
-    """Ask about each remote path once, until something is written. For one look at a place, not for a long wait."""
-    token = _seen.set({})
-    try:
-        yield
-    finally:
-        _seen.reset(token)
 
 
 class RemoteStore:
@@ -54,19 +43,14 @@ class RemoteStore:
         return self._origin + (path[len(self._root) :] if path.startswith(self._root) else "")
 
     def call(self, doing: str, path: str, action: Callable[[], T], *expected: type[OSError]) -> T:
-        if doing not in ("read", "list") and (seen := _seen.get()):
-            seen.clear()
+        if doing not in ("read", "list"):
+            forget()
         return self.client.call(doing, self.url(path), action, *expected)
 
     # Reading
 
     def stat(self, path: str) -> Stat | None:
-        seen = _seen.get()
-        if seen is None:
-            return self._stat(path)
-        if (self, path) not in seen:
-            seen[self, path] = self._stat(path)
-        return seen[self, path]
+        return recall((self, path), lambda: self._stat(path))
 
     def _stat(self, path: str) -> Stat | None:
         self._forget_listings()
@@ -221,7 +205,7 @@ class RemoteStore:
     def lock(self, directory: str) -> Iterator[None]:
         if self._read_only:
             raise Error(f"{self._origin} can only be read. Write somewhere else, and upload from there.")
-        with holding(self, f"{directory}/{STAGING}lock") as lapsed, remembering():
+        with holding(self, f"{directory}/{STAGING}lock") as lapsed, one_look():
             if lapsed is not None and lapsed.process != Holder.new().process:
                 self._lapsed.add(lapsed.process)
             yield
