@@ -117,6 +117,14 @@ def test_steps_are_added_and_pruned_in_best_alone(tmp_path):
     assert steps == {"best/checkpoint_1", "best/checkpoint_2", "latest/checkpoint_0"}
 
 
+def test_a_step_joins_a_model_without_touching_its_configuration(case):
+    model = case("apax/v0.14-trained") / "model"
+    before = snapshot(model)
+    ckport.convert(model, model, dst_format="apax step=7", transforms=["subtree model/params"])
+    assert ckport.steps(model)[-1] == 7
+    assert before.items() <= snapshot(model).items()
+
+
 def test_another_models_configuration_is_not_replaced_unasked(case):
     model = case("apax/v0.7-trained") / "model"
     before = snapshot(model)

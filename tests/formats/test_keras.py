@@ -46,6 +46,16 @@ def test_any_storage_gives_the_array(tmp_path):
     assert found["vocabulary"] == [b"a", b"bc"]
 
 
+def test_an_old_layout_has_bfloat16_without_saying_so(tmp_path):
+    array = floats(3).astype(ml_dtypes.bfloat16)
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["head/head/bias"] = file["other"] = array.view("V2")
+        file["head"].attrs["weight_names"] = ["head/bias"]
+    with pytest.warns(ckport.Note, match="read as bfloat16"):
+        found = ckport.load(tmp_path / "in.h5")
+    assert (bits(found["head"]["head"]["bias"]), bits(found["other"])) == (bits(array), bits(array.view("V2")))
+
+
 def test_weights_come_in_the_models_order(tmp_path):
     paths = ckport.open(CORPUS / "keras/keras2-weights-h5/weights.hdf5")
     assert [path[::2] for path in paths][:3] == [("stem", "kernel:0"), ("stem", "bias:0"), ("norm", "gamma:0")]

@@ -183,6 +183,7 @@ def test_a_subtree_needs_only_its_own_data(tmp_path, use_ocdbt):
         ckport.load(tmp_path / "in")
 
 
+@pytest.mark.filterwarnings("ignore::ckport.Note")
 @pytest.mark.parametrize(
     "name", ["v0.0-params", "v0.3-strings", "v0.5-partly-aggregated", "v0.12-v1-api", "v0.12-manager-composite"]
 )
@@ -193,12 +194,26 @@ def test_a_missing_or_cut_file_is_an_error_or_the_right_data(case, name):
         for length in (None, 0, len(content) // 2, len(content) - 1):
             (source / file).unlink() if length is None else (source / file).write_bytes(content[:length])
             try:
-                with pytest.MonkeyPatch.context() as patch:
-                    patch.setattr("warnings.warn", lambda *_, **__: None)
-                    assert exactly(ckport.load(source)) == expected, (file, length)
+                assert exactly(ckport.load(source)) == expected, (file, length)
             except ckport.Error as error:
                 assert " met " not in str(error), "the error is an accident"
         (source / file).write_bytes(content)
+
+
+def test_numbers_do_not_silently_become_tensors_when_their_types_are_lost(case, tmp_path):
+    ckport.save({"w": W, "step": 3}, tmp_path / "new.orbax")
+    for source in (tmp_path / "new.orbax", case("orbax/v0.4-train-state") / "ckpt"):
+        (source / "_METADATA").unlink()
+        with pytest.raises(ckport.Error, match="_METADATA is missing"):
+            ckport.convert(source, tmp_path / "out.safetensors", strict=True)
+
+
+def test_a_run_falls_back_past_a_step_that_lacks_a_chunk(tmp_path):
+    for step in (1, 2):
+        ckport.save({"w": W + step}, tmp_path, format=f"orbax step={step}")
+    (tmp_path / "2/default/w/0.0").unlink()
+    with pytest.warns(ckport.Note, match=r"Falling back to .*1, because .*2/default/w/0\.0 is missing"):
+        assert exactly(ckport.load(tmp_path)) == exactly({"w": W + 1})
 
 
 def test_any_file_of_a_checkpoint_stands_for_it(case):

@@ -103,6 +103,9 @@ class _Walk:
         dtype, big_endian = dtypes.from_descr(dataset.dtype.str)
         if dtype.startswith("void") and (named := _text(dataset.attrs.get("dtype", ""))) in dtypes.EXTENDED:
             dtype = named
+        elif dtype == "void16" and "weight_names" in _owner(dataset)[0].attrs:
+            note("Weights of two opaque bytes were read as bfloat16, the one type that Keras stores so.")
+            dtype = "bfloat16"
         offset = dataset.id.get_offset()
         if offset is not None and size and stored == size and _is_plain(dataset):
             return Tensor.from_range(self._data, offset, dtype, dataset.shape, big_endian=big_endian)
@@ -135,14 +138,20 @@ def _decoded(data: Data, path: str) -> Iterator[bytes]:
 def _in_order(group: Any) -> list[str]:
     """A group's names in the model's order, which old files give in attributes. HDF5 itself lists 10 before 2."""
     listed = [_text(name).partition("/")[0] for name in group.attrs.get("layer_names", ())]
-    above, inside = group, ""
-    while "weight_names" not in above.attrs and above.name != "/" and len(inside) < 1024:
-        above, inside = above.parent, f"{above.name.rpartition('/')[2]}/{inside}"
-    weights = map(_text, above.attrs.get("weight_names", ()))
+    layer, inside = _owner(group)
+    weights = map(_text, layer.attrs.get("weight_names", ()))
     listed += [name.removeprefix(inside).partition("/")[0] for name in weights if name.startswith(inside)]
     names = sorted(group, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(9), name))
     present = set(names)
     return [name for name in dict.fromkeys(listed + names) if name in present]
+
+
+def _owner(item: Any) -> tuple[Any, str]:
+    """The group of an old file that lists the weights in `item`, or else the root; and the path from there."""
+    inside = ""
+    while "weight_names" not in item.attrs and item.name != "/":
+        item, inside = item.parent, f"{item.name.rpartition('/')[2]}/{inside}"
+    return item, inside
 
 
 def _text(value: object) -> str:

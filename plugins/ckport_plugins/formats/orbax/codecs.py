@@ -24,7 +24,7 @@ def unzstd(packed: Data, what: str) -> Iterator[bytes]:
     try:
         while block := reader.read(_BLOCK):
             yield block
-    except zstandard.ZstdError as error:  # type: ignore[misc]  # its stub is no exception
+    except zstandard.ZstdError as error:
         raise Damaged(f"{what} does not decompress ({error})") from error
     _thread.idle = decompressor
 
@@ -42,7 +42,7 @@ def inflate(packed: Data, what: str) -> Iterator[bytes]:
                 yield inflater.decompress(chunk, _BLOCK)
                 chunk = inflater.unconsumed_tail
         yield inflater.flush()
-    except zlib_ng.error as error:
+    except zlib_ng.error as error:  # type: ignore[misc]  # its stub is no exception
         raise Damaged(f"{what} does not decompress ({error})") from error
     if not inflater.eof:
         raise Damaged(f"{what} is cut short")
