@@ -120,7 +120,7 @@ class S3(Server):
     def get(self, key):
         return self.boto.get_object(Bucket=self.bucket, Key=key)["Body"].read()
 
-    def keys(self):
+    def names(self):
         pages = self.boto.get_paginator("list_objects_v2").paginate(Bucket=self.bucket)
         return [each["Key"] for page in pages for each in page.get("Contents", [])]
 

@@ -15,10 +15,8 @@ import safetensors.numpy
 import ckport
 from ckport._storage.remote import client, reading
 from ckport._storage.remote import s3 as s3_module
-from servers import KEY, SECRET, s3  # noqa: F401
+from servers import KEY, SECRET
 from support import CORPUS, bits, floats, snapshot
-
-# ruff: noqa: F811
 
 TREE = {"a": floats(2, 3), "b": np.arange(4)}
 
@@ -38,35 +36,36 @@ def same(tree, wanted=TREE):
 def test_s3_gets_the_bytes_that_a_disk_gets_and_gives_them_back(s3, tmp_path, name, to):
     ckport.save(TREE, f"{tmp_path}/{name}", format=to)
     ckport.save(TREE, s3.at(name), format=to)
-    assert {key: s3.get(key) for key in s3.keys()} == snapshot(tmp_path)
+    assert {key: s3.get(key) for key in s3.names()} == snapshot(tmp_path)
     assert same(ckport.load(s3.at(name)))
 
 
+def source_of(case):
+    source = json.loads((case / "expected.json").read_text())["source"]
+    return source if isinstance(source, str) else source[0]
+
+
 @pytest.mark.parametrize(
-    "name",
-    [
-        "alf/sac-three-steps",
-        "apax/v0.7-energy-model",
-        "dopamine/dqn-prelinen",
-        "keras/keras3-archive",
-        "npz/npy-single",
-        "orbax/v0.12-zarr3-ocdbt",
-        *(f"{family}/{min(each.name for each in CORPUS.glob(f'{family}/{glob}'))}" for family, glob in
-          [("tensorflow", "*"), ("torch", "*dcp*"), ("trax", "*shard*"), ("trax", "*traject*")]),
-    ],
+    "pattern",
+    ["alf/single*", "apax/v0.7-energy*", "dopamine/dqn-prelinen", "keras/keras3-archive", "npz/npy-single",
+     "orbax/v0.12-zarr3-ocdbt", "tensorflow/*", "torch/*dcp*", "trax/*shard*", "trax/*traject*"],
 )  # fmt: skip
-def test_real_checkpoints_read_from_s3_as_from_a_disk(s3, cli, name):
-    source = json.loads((CORPUS / name / "expected.json").read_text())["source"]
-    source = source if isinstance(source, str) else source[0]
-    for key, content in snapshot(CORPUS / name).items():
+def test_a_real_checkpoint_goes_from_s3_to_s3_as_from_disk_to_disk(s3, tmp_path, pattern):
+    case = min(CORPUS.glob(pattern))
+    for key, content in snapshot(case).items():
         s3.put(f"old/{key}", content)
-    options = [word for key, value in s3.options.items() for word in ("--src-option", f"{key}={value}")]
-    remote = json.loads(cli("inspect", f"{s3.url}/old/{source}".removesuffix("/."), "--json", "--hash", *options).out)
-    local = json.loads(cli("inspect", CORPUS / name / source, "--json", "--hash").out)
-    assert remote["tensors"]
-    assert [remote[key] for key in ("format", "step", "tensors")] == [
-        local[key] for key in ("format", "step", "tensors")
-    ]
+    source = source_of(case)
+    format = ckport.convert(case / source, "x.pkl", dry_run=True).source_format
+    to = format if format in ("alf", "dopamine", "npy", "trax", "trax-trajectories") else "pickle"
+    to, transforms = ("apax", ["select model/params"]) if format == "apax" else (to, [])
+    ckport.convert(case / source, tmp_path / "new", dst_format=to, transforms=transforms)
+    report = ckport.convert(
+        s3.at(f"old/{source}".removesuffix("/.")), s3.at("new"), dst_format=to, transforms=transforms
+    )
+    assert report.source_format == format
+    written = {key: s3.get(key) for key in s3.names() if key.startswith("new")}
+    # apax's configuration names the directory that it is in.
+    assert written == {key: text.replace(bytes(tmp_path), s3.url.encode()) for key, text in snapshot(tmp_path).items()}
 
 
 @pytest.mark.parametrize("name", ["a*[0-9] é", "what?x=1", "a#b", "a::b", "100%41"])
@@ -79,8 +78,8 @@ def test_a_name_is_never_a_glob_a_query_or_a_chain(s3, name):
         ckport.save({"old": floats(1)}, place)
         ckport.save(TREE, place, overwrite=True)
         assert same(ckport.load(place))
-    assert sorted(s3.keys()) == sorted([bystander, f"{name}/{name}.npz"])
-    assert sorted(path.split("/", 2)[2] for path in memory.store if f"/{s3.bucket}/" in path) == sorted(s3.keys())
+    assert sorted(s3.names()) == sorted([bystander, f"{name}/{name}.npz"])
+    assert sorted(path.split("/", 2)[2] for path in memory.store if f"/{s3.bucket}/" in path) == sorted(s3.names())
 
 
 def test_file_urls_and_other_file_systems_take_names_literally(tmp_path):
@@ -93,7 +92,7 @@ def test_file_urls_and_other_file_systems_take_names_literally(tmp_path):
 def test_a_file_and_a_directory_replace_each_other(s3):
     ckport.save({"old": floats(1)}, s3.at("x"), format="npz")
     ckport.save({"old": floats(2)}, s3.at("x"), format="orbax", overwrite=True)
-    assert "x" not in s3.keys()
+    assert "x" not in s3.names()
     assert same(ckport.load(s3.at("x")), {"old": floats(2)})
 
 
@@ -122,7 +121,7 @@ def test_every_kind_of_request_survives_a_fault(s3, fault):
     s3.fault = lambda request: next(turns[request.command, request.path], None)
     ckport.save(TREE, s3.at("x.npz"), overwrite=True)
     assert len(s3.faults) > 10
-    assert s3.keys() == ["x.npz"]
+    assert s3.names() == ["x.npz"]
     assert same(np.load(io.BytesIO(s3.get("x.npz"))))
 
 
@@ -157,7 +156,7 @@ def test_a_failed_upload_leaves_nothing(s3):
     s3.fault = lambda request: 403 if "partNumber=2" in request.path else None
     with pytest.raises(ckport.Error, match="cannot write"):
         ckport.save({"w": floats(9 << 18)}, s3.at("x.safetensors"))
-    assert s3.keys() == []
+    assert s3.names() == []
     assert not s3.boto.list_multipart_uploads(Bucket=s3.bucket).get("Uploads")
 
 

@@ -5,7 +5,7 @@ import traceback
 import pytest
 
 import ckport
-from servers import no_pauses, serving  # noqa: F401
+from servers import serving
 from support import bits, floats
 
 pytestmark = pytest.mark.usefixtures("no_pauses")

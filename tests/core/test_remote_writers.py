@@ -11,9 +11,6 @@ import pytest
 
 import ckport
 from ckport._storage.remote import lease
-from servers import s3  # noqa: F401
-
-# ruff: noqa: F811
 
 
 def tree(value):
@@ -38,7 +35,7 @@ def test_of_writers_that_race_one_wins_and_none_mix(s3):
         assert values(s3.at("model")) == winners
         assert all(pool.map(lambda value: save(s3.at("model/"), value, overwrite=True), [4, 5]))
     assert values(s3.at("model")) in ({4}, {5})
-    assert len(s3.keys()) == 3
+    assert len(s3.names()) == 3
 
 
 def test_the_commit_file_appears_last(s3):
@@ -67,7 +64,7 @@ def test_the_next_writer_finishes_what_a_killed_one_began(s3, tmp_path):
         ckport.load(s3.at("model"))
     ckport.save(tree(3), s3.at("other.npz"))
     assert values(s3.at("model")) == {2}
-    assert not [key for key in s3.keys() if ".ckport-" in key]
+    assert not [key for key in s3.names() if ".ckport-" in key]
 
 
 def test_a_lock_from_another_machine_is_respected_until_it_falls_silent(s3, monkeypatch):
@@ -77,7 +74,7 @@ def test_a_lock_from_another_machine_is_respected_until_it_falls_silent(s3, monk
     s3.put(".ckport-1-bb/owner", json.dumps(["elsewhere", 2, "cc", time.time()]).encode())
     ckport.save(tree(1), s3.at("x.npz"))
     assert sum(each.method == "GET" and each.path.endswith(".ckport-lock") for each in s3.log) > 2
-    assert s3.keys() == [".ckport-1-bb/owner", "x.npz"]  # a live run's staging stays
+    assert s3.names() == [".ckport-1-bb/owner", "x.npz"]  # a live run's staging stays
 
 
 def test_a_holder_that_lives_keeps_its_lock(monkeypatch):

@@ -1,6 +1,5 @@
 """Checkpoints on TensorFlow's own file systems, with `GFile` as the other party."""
 
-import gzip
 import io
 import pickle
 
@@ -60,7 +59,7 @@ def test_trax_converts_on_ram_as_on_a_disk(ram, tmp_path):
     ckport.convert(source, tmp_path / "model.pkl.gz")
     assert report.format == "trax"
     assert {name: read(f"{ram}/new/{name}") for name in gfile.listdir(f"{ram}/new")} == snapshot(tmp_path)
-    assert "flat_weights" in pickle.loads(gzip.decompress(read(f"{ram}/new/model.pkl.gz")))
+    assert not ckport.diff(f"{ram}/new/model.pkl.gz", source)
 
 
 def test_a_name_is_free_though_another_begins_with_it(ram):

@@ -39,7 +39,7 @@ class Archive:
     def migrate(self, *words, status=0):
         """The status of each result that is not up to date. `self.reasons` then says why."""
         result = self.run("--json", *words)
-        assert result.status == status, result
+        assert result.status == status, result.err
         results = json.loads(result.out)["results"]
         self.reasons = {each["destination"]: each["reason"] for each in results}
         return {each["destination"]: each["status"] for each in results if each["status"] != "current"}

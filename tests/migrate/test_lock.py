@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 import ckport
-from support import ROOT, bits, floats, snapshot
+from support import CORPUS, ROOT, bits, floats, snapshot
 
 A, B, C = (f"new/{name}.safetensors" for name in "abc")
 PLUGIN = """
@@ -49,6 +49,9 @@ def test_the_lock_is_the_same_under_any_path(archives, cli, monkeypatch, tmp_pat
     for each in first, second:
         each.save("../shared/d.npz", 5)
         each.add("[[migration]]\nsrc = '../shared/d.npz'\ndst = '../out/d.orbax'\ntransforms = ['average old/a.npz']")
+        shutil.copytree(CORPUS / "apax/v0.7-energy-model", each / "apax")  # its result names its own directory
+        source = json.loads((each / "apax/expected.json").read_text())["source"]
+        each.add(f"[[migration]]\nsrc = 'apax/{source}'\ndst = 'models/m'\nto = 'apax'")
     first.migrate()
     monkeypatch.chdir(second.root)
     assert cli("migrate").status == 0

@@ -5,10 +5,8 @@ import json
 import pytest
 
 import ckport
-from servers import KEY, SECRET, s3  # noqa: F401
+from servers import KEY, SECRET
 from support import CORPUS, bits, floats
-
-# ruff: noqa: F811
 
 
 @pytest.fixture
@@ -30,7 +28,7 @@ def test_a_runner_with_only_the_manifest_checks_by_size_and_etag(s3, defaults, a
         f"[[migration]]\nsrc = '{s3.url}/old/*.npz'\ndst = '{s3.url}/new/{{stem}}.safetensors'"
     )
     a, b = archive.migrate()
-    assert s3.keys() == ["ckport.lock", "new/a.safetensors", "new/b.safetensors", "old/a.npz", "old/b.npz"]
+    assert s3.names() == ["ckport.lock", "new/a.safetensors", "new/b.safetensors", "old/a.npz", "old/b.npz"]
     assert not any(text.encode() in s3.get("ckport.lock") for text in (KEY, SECRET, s3.address))
 
     s3.reset()
@@ -75,8 +73,10 @@ def test_the_whole_corpus_migrates_to_s3_and_passes_the_check(s3, defaults, arch
         source, case = json.loads(expected.read_text())["source"], expected.parent
         source = case / (source if isinstance(source, str) else source[0])
         tables.append(f"[[migration]]\nsrc = '{source}'\ndst = '{s3.url}/{case.relative_to(CORPUS)}/model.pkl'\n")
+        if case.name == "ppo-newest-truncated":  # `migrate` does not fall back by itself
+            tables[-1] += "step = 11\n"
     archive.write(defaults + "".join(tables))
     assert list(archive.migrate().values()) == ["converted"] * len(tables)
     assert archive.migrate("--check") == {}
     assert len(tables) > 100
-    assert not [key for key in s3.keys() if ".ckport-" in key]
+    assert not [key for key in s3.names() if ".ckport-" in key]

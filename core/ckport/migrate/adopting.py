@@ -4,7 +4,7 @@ from .._errors import Error
 from .._ir.tensor import Tensor
 from .._notes import collecting
 from .._pipeline import opening
-from .._pipeline.sniffing import whole_of
+from .._pipeline.placing import written_at
 from .._pipeline.verifying import verify
 from .._pipeline.writing import Plan
 from .._plugins.calling import holds_of
@@ -47,4 +47,4 @@ def is_there(plan: Plan) -> bool:
 def _places(plan: Plan, target: Location) -> list[Location]:
     placement = plan.placement
     steps = [step.location for step in placement.own_steps(target) if step.number == placement.step]
-    return steps or [target if target.exists() else whole_of(target, placement.writer.entry, placement.context)]
+    return steps or [written_at(target, placement.writer, placement.context)]

@@ -75,7 +75,7 @@ class _Planner:
         template = None
         if migration.like is not None:
             like = self._project.locate(migration.like, _shared_options(migration))
-            if not whole_of(like, None, self._context).exists():
+            if not self._whole_of(like).exists():
                 raise Error(f"like names {like}, which is not there.")
             self._inputs[_identity(like)] = "a template"
             template = self._project.name(like)
@@ -133,11 +133,11 @@ class _Planner:
         base, names = globs.split(migration.src)
         start, shown = self._project.locate(base or ".", migration.src_options), without_credentials(migration.src)
         if not names:
-            if not start.exists() and not whole_of(start, None, self._context).exists():
+            if not start.exists() and not self._whole_of(start).exists():
                 raise Error(f"src matches nothing: there is no {shown}.")
             found = [(base, "", start.is_dir())]
         else:
-            matches = dict(self._whole(start, *match) for match in globs.expand(start, names))
+            matches = dict(self._merged(start, *match) for match in globs.expand(start, names))
             found = [(base + path or ".", path, is_dir) for path, is_dir in sorted(matches.items())]
             found = [match for match in found if match[2] or not migration.src.endswith("/")]
             if not found:
@@ -154,11 +154,14 @@ class _Planner:
             raise Error(f"src '{shown}' matches nothing that exclude leaves.")
         return kept
 
-    def _whole(self, start: Location, path: str, is_dir: bool) -> tuple[str, bool]:
+    def _whole_of(self, place: Location) -> Location:
+        return whole_of(place, self._project.registry.formats.values(), self._context)
+
+    def _merged(self, start: Location, path: str, is_dir: bool) -> tuple[str, bool]:
         """A glob may match each shard or side file of one checkpoint."""
         if any(fnmatchcase(path.rpartition("/")[2], glob) for glob in self._parts):
             try:
-                whole = whole_of(start._fresh() / path, None, self._context)
+                whole = self._whole_of(start._fresh() / path)
             except Error:
                 return path, is_dir  # its job will say why
             if f"{whole._path}/".startswith(inside := start._path.rstrip("/") + "/"):
@@ -219,9 +222,9 @@ def _filled(template: str, values: dict[str, str]) -> str:
 
 
 def _shared_options(migration: Migration) -> dict[str, object]:
-    """As on the command line, a template on the source's kind of store has the source's options."""
-    same = (migration.like or "").partition("://")[0] == migration.src.partition("://")[0]
-    return dict(migration.src_options) if same else {}
+    """As on the command line, a template has the options of a source on the same kind of store, or web server."""
+    home = re.match(r"https?://[^/]*/|[^/]*://", migration.like or "")
+    return dict(migration.src_options) if home and re.sub("//[^/]*@", "//", migration.src).startswith(home[0]) else {}
 
 
 def _identity(place: Location) -> str:
