@@ -60,6 +60,9 @@ def test_the_lock_is_the_same_under_any_path(archives, cli, monkeypatch, tmp_pat
     shutil.move(tmp_path / "one", tmp_path / "moved")
     (tmp_path / "link").symlink_to("moved/clone")
     assert cli("migrate", tmp_path / "link", "--check").status == 0
+    with open(tmp_path / "link/apax" / source / "config.yaml", "a") as file:
+        file.write("# edited\n")
+    assert "config.yaml has changed" in cli("migrate", tmp_path / "link", "--check").out
 
 
 def same_size_and_time(file):

@@ -19,6 +19,7 @@ def migration(src, dst, more=""):
         ("[defualts]", "Did you mean 'defaults'?"),
         ("[defaults]\nplugins = []", "belongs at the top"),
         ("[[migration]]\nsrc = 'old/a.npz'", "migration 2 has no dst"),
+        ("to = \u201cnpz\u201d", "curly quotes"),
         ("strict = 'yes'", "strict must be true or false"),
         (migration("old/*.pkl", "x/{stem}.pt"), "src 'old/*.pkl' matches nothing"),
         (migration("old/z.npz", "x.pt"), "there is no old/z.npz"),
@@ -72,12 +73,15 @@ def test_a_newer_manifest_asks_for_an_upgrade(archive):
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("\n", "\r").encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: f'version = "1"\n{text}'.replace("w b", "w \xa0b ").encode(),
         lambda text: text.replace("/", "\\").encode(),
         lambda text: text.replace("'old", "'./old").replace("'new", "'./new").encode(),
     ],
 )
 def test_a_manifest_means_the_same_however_it_is_saved(archive, resave):
-    text = migration("old/*.npz", "new/{stem}.pt", "exclude = ['old/c.*']\nlike = 'old/c.npz'")
+    text = migration(
+        "old/*.npz", "new/{stem}.pt", "exclude = ['old/c.*']\nlike = 'old/c.npz'\ntransforms = ['select w b']"
+    )
     archive.write(text)
     assert len(archive.migrate()) == 2
     lock = archive.lock

@@ -8,6 +8,8 @@ import ckport
 from servers import KEY, SECRET
 from support import CORPUS, bits, floats
 
+CASES = sorted(expected.parent for expected in CORPUS.glob("*/*/expected.json"))
+
 
 @pytest.fixture
 def defaults(s3, monkeypatch):
@@ -67,16 +69,30 @@ def test_credentials_in_urls_reach_no_report(s3, archive, tmp_path, monkeypatch)
     assert SECRET not in said
 
 
-def test_the_whole_corpus_migrates_to_s3_and_passes_the_check(s3, defaults, archive):
+def migrates_and_passes_the_check(archive, cases, home, defaults=""):
     tables = []
-    for expected in sorted(CORPUS.glob("*/*/expected.json")):
-        source, case = json.loads(expected.read_text())["source"], expected.parent
+    for case in cases:
+        source = json.loads((case / "expected.json").read_text())["source"]
         source = case / (source if isinstance(source, str) else source[0])
-        tables.append(f"[[migration]]\nsrc = '{source}'\ndst = '{s3.url}/{case.relative_to(CORPUS)}/model.pkl'\n")
-        if case.name == "ppo-newest-truncated":  # `migrate` does not fall back by itself
-            tables[-1] += "step = 11\n"
+        tables.append(f"[[migration]]\nsrc = '{source}'\ndst = '{home}/{case.relative_to(CORPUS)}/model.pkl'\n")
+        if case.name.startswith("ppo-newest-"):  # that step is damaged, and `migrate` does not fall back by itself
+            tables.append("step = 11\n")
     archive.write(defaults + "".join(tables))
-    assert list(archive.migrate().values()) == ["converted"] * len(tables)
+    assert list(archive.migrate().values()) == ["converted"] * len(cases)
     assert archive.migrate("--check") == {}
-    assert len(tables) > 100
-    assert not [key for key in s3.names() if ".ckport-" in key]
+
+
+def test_the_whole_corpus_migrates_from_one_manifest(archive):
+    assert len(CASES) > 100
+    migrates_and_passes_the_check(archive, CASES, "new")
+    lock = archive.lock
+    (archive / "ckport.lock").unlink()
+    assert set(archive.migrate().values()) == {"adopted"}
+    assert archive.lock == lock
+
+
+def test_the_corpus_migrates_to_s3(s3, defaults, archive, request):
+    cases = CASES if request.config.getoption("thorough") else CASES[::10]
+    migrates_and_passes_the_check(archive, cases, s3.url, defaults)
+    assert sum(name.endswith("/model.pkl") for name in s3.names()) == len(cases)
+    assert not [name for name in s3.names() if ".ckport-" in name]

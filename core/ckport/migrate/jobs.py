@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from .._errors import without_credentials
 from .._pipeline.runs import Choice, Number
+from .._plugins.specs import _WORD
 from .lock import Record
 from .manifest import Migration
 
@@ -33,13 +34,14 @@ class Job:
     def recipe(self) -> dict[str, Any]:
         """All that decides the result, besides the contents of its inputs."""
         migration = self.migration
-        texts = {"from": migration.src_format, "to": migration.dst_format, "like": self.template}
         recipe = {
             "src": self.source,
             "step": None if self.step == "latest" else self.step,
-            "transforms": [without_credentials(spec) for spec in migration.transforms] or None,
+            "transforms": [_plain(spec) for spec in migration.transforms] or None,
             "strict": migration.strict or None,
-            **{key: without_credentials(text) for key, text in texts.items() if text},
+            "from": _plain(migration.src_format or "") or None,
+            "to": _plain(migration.dst_format or "") or None,
+            "like": self.template,
         }
         return {key: value for key, value in recipe.items() if value is not None}
 
@@ -48,6 +50,11 @@ class Job:
 
     def __repr__(self) -> str:
         return f"<Job {self.key}>"
+
+
+def _plain(spec: str) -> str:
+    """A spec without what may change while its meaning stays: spacing, and credentials."""
+    return without_credentials(" ".join(_WORD.findall(spec)))
 
 
 @dataclass(frozen=True, kw_only=True)

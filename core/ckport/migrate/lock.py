@@ -68,7 +68,7 @@ class Lock:
                 raise Error("it has a merge conflict. Keep either side, and migrate again.")
             try:
                 document = json.loads(text)
-                if document["version"] != VERSION:
+                if int(document["version"]) != VERSION:
                     raise Error(
                         f"it has version {document['version']}, and this ckport reads {VERSION}. Upgrade ckport."
                     )

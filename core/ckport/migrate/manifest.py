@@ -76,7 +76,7 @@ class Manifest:
             path = os.path.join(path, USUAL_NAME)
         with explaining("read", path):
             document = _parse(path)
-            if (version := document.pop("version", VERSION)) != VERSION:
+            if (version := document.pop("version", VERSION)) not in (VERSION, str(VERSION)):
                 raise Error(f"it has version {version!r}, and this ckport reads version {VERSION}. Upgrade ckport.")
         tables, problems = document.pop("migration", None), list[str]()
         top = _checked(document, _TOP, "at the top", problems)
@@ -132,6 +132,8 @@ def _parse(path: str) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         # Single quotes are the remedy for both a Windows path and a regular expression.
         hint = " Put text with a backslash in single quotes." if re.search(r"'\\'|hex value", str(error)) else ""
+        if not hint and re.search("[\xa0\u2018-\u201d]", text):
+            hint = " It has curly quotes or no-break spaces, as when pasted from a document; type them again."
         raise Error(f"it is not valid TOML: {error}.{hint}") from None
 
 

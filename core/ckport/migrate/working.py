@@ -229,7 +229,7 @@ def _inputs(context: Context) -> Iterator[Location]:
         home = place if place.is_dir() else place.parent
         yield from opened.files()
         yield from [place] if place.is_file() else []
-        yield from (home / name for name in opened.checkpoint.metadata.companions)
+        yield from filter(Location.is_file, (home / name for name in opened.checkpoint.metadata.companions))
         for path in list(place._visit.files):
             while not path.startswith(inside := home._path.rstrip("/") + "/") and home.parent != home:
                 home = home.parent
