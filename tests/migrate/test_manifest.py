@@ -121,6 +121,15 @@ def test_a_directory_with_brackets_is_taken_as_it_stands(archives):
     assert archive.migrate() == {"new/m.pt": "converted"}
 
 
+def test_a_tilde_is_the_home_directory_only_where_a_shell_would_say_so(archive, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    archive.save("~draft.npz", 0)
+    archive.write(migration("*.npz", "~/new/{stem}.pt"))
+    assert archive.migrate() == {"~/new/~draft.pt": "converted"}
+    assert bits(ckport.load(tmp_path / "new/~draft.pt")["w"]) == bits(floats(3))
+    assert archive.migrate("--check") == {}
+
+
 def test_the_shards_that_a_glob_matches_are_one_source(archive):
     archive.save("hub/bert/", 0, to="safetensors shard=12")
     archive.write(migration("hub/**/*.safetensors", "new/{stem}.npz"))

@@ -39,10 +39,9 @@ def run(arguments: Namespace, registry: Registry) -> int:
             show([_line(outcome)])
 
     flags = {name: getattr(arguments, name) for name in ("check", "deep", "force", "jobs", "scheduler")}
+    migration = Run(plugins=tuple(arguments.plugin), **flags)
     try:
-        outcomes = Run(plugins=tuple(arguments.plugin), **flags).over(
-            Manifest.read(arguments.manifest), registry, progress
-        )
+        outcomes = migration.over(Manifest.read(arguments.manifest), registry, progress)
     except Error as error:  # CI must not show an earlier run's report, or none
         name = arguments.manifest
         refused = Outcome(key=name, source=name, status="failed", reason=str(error))

@@ -67,7 +67,7 @@ class Project:
     def locate(self, text: str, options: Mapping[str, Any] | None = None) -> Location:
         if "://" in text:
             return Location(text, options, registry=self.registry)
-        return Location(text if text.startswith("~") else os.path.join(self.root, text))
+        return Location(text if os.path.expanduser(text) != text else os.path.join(self.root, text))
 
     def name(self, place: Location) -> str:
         """A name that is the same under any clone path, and has no credentials."""
