@@ -17,6 +17,7 @@ def run(*words: object) -> None:
 
 
 def main() -> None:
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile the frameworks anew
     requirements = (ROOT / "tests/requirements.txt").read_text()
     wanted, stamp = requirements + (ROOT / "pyproject.toml").read_text(), HOME / "installed"
     if not stamp.exists() or stamp.read_text() != wanted:

@@ -1,5 +1,7 @@
 """What several test modules need."""
 
+import re
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -22,3 +24,14 @@ def snapshot(directory):
     """Every file beneath a directory, hidden ones too, with its bytes."""
     files = (file for file in Path(directory).rglob("*") if file.is_file())
     return {file.relative_to(directory).as_posix(): file.read_bytes() for file in files}
+
+
+def blocks(page, language):
+    """The code blocks of one language on a page of the docs."""
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+def commands(page):
+    """The words of each command in a page's shell blocks."""
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [words for line in lines if (words := shlex.split(line, comments=True))]

@@ -14,10 +14,10 @@ import pytest
 
 import ckport
 from ckport import Data, Error, Tensor
-from ckport._storage import publish
+from ckport._storage import local, publish
 from support import CORPUS, floats, snapshot
 
-CALLS = ["pwrite", "posix_fallocate", "fsync", "replace", "link", "symlink", "unlink", "rmdir", "mkdir"]
+CALLS = ["posix_fallocate", "fsync", "replace", "link", "symlink", "unlink", "rmdir", "mkdir"]
 PLAIN = "npz/pickled-dict-member/arrays.npz"
 # The format, the name to write, and a source that suits it.
 WRITERS = {
@@ -57,6 +57,7 @@ def before_each_call(action):
         for name in filter(lambda name: hasattr(os, name), CALLS):
             patch.setattr(os, name, wrap(getattr(os, name)))
         patch.setattr(publish, "exchange", wrap(publish.exchange))
+        patch.setattr(local, "_pwrite", wrap(local._pwrite))
         yield count
 
 

@@ -37,6 +37,7 @@ def test_a_paths_text_parses_back(path):
         (r"a\/b", ("a/b",), True),
         ("a*", ("a/b",), True),
         (r"\*", ("a",), False),
+        ("*" * 200 + "x", ("a" * 50,), False),
         ("w[0]", ("w[0]",), True),
     ],
 )

@@ -164,7 +164,7 @@ class Range(Data):
         self._file, self._offset, self.size = file, offset, size
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
-        size = self._bound(start, stop) - start
+        size = self.size if stop is None and not start else self._bound(start, stop) - start
         return self._file.pread(self._offset + start, size) if size else b""
 
     def _chunks(self, start: int, stop: int) -> Iterator[bytes]:
@@ -326,8 +326,9 @@ class _Checked(Data):
         if self._seen is not None:
             return super().read(start, stop)
         whole = self._inner.read()
-        self._judge(crc32(whole, self._seed))
-        return whole[start : self._bound(start, stop)]
+        if (crc := crc32(whole, self._seed)) != self._expected:
+            self._judge(crc)
+        return whole if stop is None and not start else whole[start : self._bound(start, stop)]
 
     def _chunks(self, start: int, stop: int) -> Iterator[bytes]:
         if self._seen is None:

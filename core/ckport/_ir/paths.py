@@ -44,7 +44,7 @@ class Pattern:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        tokens = _TOKENS.findall(text)
+        tokens = _TOKENS.findall(re.sub(r"(?<!\\)\*{3,}", "**", text))  # a run of stars would only add backtracking
         if tokens[-1:] == ["/"]:
             tokens.pop()
         body = "".join(_WILDCARDS.get(token, re.escape(token[-1])) for token in tokens)

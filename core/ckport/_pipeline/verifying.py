@@ -26,7 +26,9 @@ def verify(written: Checkpoint, found: Checkpoint, holds: Holds, checksums: Chec
             return {(holds.sep.join(map(str, path)),): leaf for path, leaf in ckpt.items() if path or leaf != Empty()}
         return dict(ckpt.items()) if holds.int_keys else {tuple(map(str, path)): leaf for path, leaf in ckpt.items()}
 
-    wanted, got = by_name(written), by_name(found)
+    wanted, got = dict(written.items()), dict(found.items())
+    if wanted.keys() != got.keys():
+        wanted, got = by_name(written), by_name(found)
     if wanted.keys() != got.keys():
         for path in (path for path in wanted if path not in got):
             raise _mismatch(f"{quote_path(path)} is missing")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from .._errors import Error, explaining, some
 from .._ir.checkpoint import Checkpoint, naming_tensors
@@ -36,6 +37,7 @@ class Plan:
     """A write that is settled in everything but its bytes."""
 
     placement: Placement
+    prepared: Checkpoint
     native: Checkpoint  # what the writer is given
 
     @classmethod
@@ -48,9 +50,9 @@ class Plan:
                 ckpt = ckpt.with_metadata(step=placement.step)
             if writer.has("prepare"):
                 ckpt = writer.call("prepare", ckpt, placement.target._fresh(), step=placement.step)
-            return cls(placement, lower(ckpt, holds_of(writer.entry), writer.entry.name, writer.values))
+            return cls(placement, ckpt, lower(ckpt, holds_of(writer.entry), writer.entry.name, writer.values))
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.native.tensors.values())
 
@@ -67,7 +69,7 @@ class Plan:
         placement, native, writer = self.placement, self.native, self.placement.writer
         advance = policy.progress("Writing", self.nbytes)
         with explaining("write", placement.target, plugin=str(writer)), Staging(placement.target, advance) as staging:
-            with naming_tensors(native):
+            with naming_tensors(self.prepared):
                 commit = writer.call("write", native, staging.target, step=placement.step)
                 staging.workers.wait()
             if not staging.names:

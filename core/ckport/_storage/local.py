@@ -23,20 +23,20 @@ _IDLE = 24 * 3600  # without file locks, a staging directory this old counts as 
 _SEEKING = threading.Lock()
 
 
-def _pread(fd: int, size: int, offset: int) -> bytes:
-    if hasattr(os, "pread"):
-        return os.pread(fd, size, offset)
+def _seek_and_read(fd: int, size: int, offset: int) -> bytes:
     with _SEEKING:
         os.lseek(fd, offset, os.SEEK_SET)
         return os.read(fd, size)
 
 
-def _pwrite(fd: int, chunk: bytes | bytearray, offset: int) -> int:
-    if hasattr(os, "pwrite"):
-        return os.pwrite(fd, chunk, offset)
+def _seek_and_write(fd: int, chunk: bytes | bytearray, offset: int) -> int:
     with _SEEKING:
         os.lseek(fd, offset, os.SEEK_SET)
         return os.write(fd, chunk)
+
+
+_pread = getattr(os, "pread", _seek_and_read)
+_pwrite = getattr(os, "pwrite", _seek_and_write)
 
 
 def _stat(found: os.stat_result) -> Stat:
@@ -57,8 +57,9 @@ class _Reader:
 
     def pread(self, offset: int, size: int) -> bytes:
         try:
-            if self._fd is not None:
-                return self._read(self._fd, offset, size)
+            if (fd := self._fd) is not None:
+                chunk: bytes = _pread(fd, size, offset)
+                return chunk if len(chunk) == size else self._read(fd, offset, size)
             fd = os.open(self._path, os.O_RDONLY | _BINARY)
             try:
                 if _stat(os.fstat(fd)) != self._stat:
@@ -70,7 +71,7 @@ class _Reader:
             raise Error(f"cannot read {self._path}: {error.strerror}.") from error
 
     def _read(self, fd: int, offset: int, size: int) -> bytes:
-        chunk = _pread(fd, size, offset)
+        chunk: bytes = _pread(fd, size, offset)
         while len(chunk) < size:
             more = _pread(fd, size - len(chunk), offset + len(chunk))
             if not more:
@@ -176,12 +177,14 @@ class LocalStore:
         return _Reader(path, stat)
 
     def create(self, path: str) -> _Writer:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY
+        flags, directory = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, path.rpartition("/")[0]
+        with suppress(FileNotFoundError):
+            return _Writer(os.open(path, flags, 0o666))
         try:
-            return _Writer(os.open(path, flags, 0o666))
-        except FileNotFoundError:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            return _Writer(os.open(path, flags, 0o666))
+            os.mkdir(directory)
+        except (FileNotFoundError, FileExistsError):
+            os.makedirs(directory, exist_ok=True)
+        return _Writer(os.open(path, flags, 0o666))
 
     def move(self, source: str, target: str) -> None:
         os.makedirs(os.path.dirname(target), exist_ok=True)

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from .staging import Staging
 
 _URL = re.compile(r"[A-Za-z][\w+.:-]+://")
-_UNSAFE = re.compile(r"(^|[/\\])\.\.([/\\]|$)|(^|/)\.?(/|$)|\0" + (r"|:|^\\" if os.name == "nt" else ""))
 _LITTER = (STAGING, "._", ".DS_Store", "Thumbs.db", "__MACOSX")
 _HEAD = 512
 
@@ -92,7 +91,7 @@ class Location:
         return self._at(path, above or slash or ".")
 
     def __truediv__(self, name: str) -> Location:
-        if _UNSAFE.search(name):
+        if leads_outside(name):
             raise Error(f"the name {name!r} leads outside {self}, and ckport does not follow such names.")
         return self._at(_join(self._path, name), name if self._shown == "." else _join(self._shown, name))
 
@@ -219,6 +218,13 @@ class Location:
 
 #: Whatever names a file or directory.
 Place = str | os.PathLike[str] | Location
+
+
+def leads_outside(name: str) -> bool:
+    """Whether a relative name could mean anything but a place beneath its directory, on any system."""
+    if "\0" in name or (os.name == "nt" and (":" in name or name.startswith("\\"))):
+        return True
+    return not {"", ".", ".."}.isdisjoint(name.split("/")) or ("\\" in name and ".." in re.split(r"[/\\]", name))
 
 
 def _join(directory: str, name: str) -> str:

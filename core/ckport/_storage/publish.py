@@ -16,7 +16,7 @@ from contextlib import suppress
 
 from .._errors import Error
 from .local import exchange
-from .location import _UNSAFE
+from .location import leads_outside
 from .store import Store
 
 _NO_LINKS = (errno.EPERM, errno.EACCES, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV, errno.EMLINK, errno.EINVAL)
@@ -51,7 +51,7 @@ class Swap:
                 each.startswith(f"{inside}/") for each in journal["incoming"] + journal["outgoing"]
             ):
                 return
-        if journal.get("version") != 1 or any(map(_UNSAFE.search, names)):
+        if journal.get("version") != 1 or any(map(leads_outside, names)):
             raise Error(f"{self._stage} was left by another version of ckport. Run that one again, or remove it.")
         self._settle(journal["incoming"], journal["outgoing"])
 

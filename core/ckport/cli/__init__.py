@@ -1,6 +1,8 @@
 """The command line. Results go to stdout; progress, notes and errors go to stderr."""
 
 import argparse
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -23,6 +25,8 @@ _COMMANDS = {
     "plugins": "list the formats and transforms, or explain one",
     "new-plugin": "start a plugin package from the template",
 }
+# An index is many small objects that all stay alive, and searching them for cycles took a quarter of the time.
+_OBJECTS_BETWEEN_COLLECTIONS = 500_000
 
 
 def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
@@ -54,7 +58,10 @@ def _terminate(*_: object) -> None:
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    words = sys.argv[1:] if words is None else words
+    if words is None:  # the process is ours
+        words = sys.argv[1:]
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)  # nor need they be searched once more at exit
     arguments = _parser(words).parse_args(words)
     on_main_thread = threading.current_thread() is threading.main_thread()
     previous = signal.signal(signal.SIGTERM, _terminate) if on_main_thread else None

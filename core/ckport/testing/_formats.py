@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
 from .. import _api as api
@@ -34,6 +34,15 @@ from ._compare import difference
 from ._strategies import checkpoints
 
 _LARGE = 1 << 25
+_SEEDED = settings(
+    max_examples=40,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.generate, Phase.shrink],
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+)
 
 
 def _floats(*shape: int) -> Tensor:
@@ -83,9 +92,7 @@ class FormatContract:
         return api.save(ckpt, target, format=f"{self.format} {self.options}", registry=self._registry)
 
     def test_gives_back_what_it_was_given(self, tmp_path: Path) -> None:
-        @settings(
-            max_examples=40, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-        )
+        @_SEEDED
         @given(self.checkpoints())
         def round_trip(generated: Checkpoint) -> None:
             ckpt = Checkpoint.from_tree(self.shape(generated.to_nodes()))

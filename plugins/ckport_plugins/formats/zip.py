@@ -5,6 +5,7 @@
 
 import struct
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from ckport import Damaged, Data, Error, Output, Tensor, check_limit
 __all__ = ["Archive", "ArchiveWriter", "first_name"]
 
 _LOCAL = struct.Struct("<4sHHHHHIIIHH")
+_LOCAL_LENGTHS = struct.Struct("<4s22xHH")
 _CENTRAL = struct.Struct("<4sHHHHHHIIIHHHHHII")
 _END = struct.Struct("<4sHHHHIIH")
 _END64 = struct.Struct("<4sQHHIIQQQQ")
@@ -24,6 +26,7 @@ _STORED, _DEFLATED = 0, 8
 _ENCRYPTED, _DESCRIPTOR, _UTF8 = 0x1, 0x8, 0x800
 _EPOCH = 0x21  # 1980-01-01, the earliest date there is
 _CHUNK = 1 << 19
+_GLANCE = 320  # bytes that usually hold a member's header and that of the .npy in it
 
 
 def first_name(head: bytes) -> str:
@@ -57,7 +60,7 @@ class Archive:
             raise Damaged("its members overlap or reach past its end")
         # torch can be told to write no checksums, and then all are zero.
         self._checked = any(member.crc for member in self.members.values())
-        self._last: tuple[str | None, Data] = None, data  # `peek` and `rest` come in pairs
+        self._last: tuple[str, tuple[_Member, int, bytes]] | None = None  # `peek` and `rest` come in pairs
 
     def open(self, name: str) -> Data:
         """A member's bytes, held against its checksum as they are read."""
@@ -65,40 +68,44 @@ class Archive:
 
     def peek(self, name: str, count: int) -> bytes:
         """Up to `count` of a member's first bytes, at the cost of only those."""
-        packed, found = self._packed(name), b""
-        if self.members[name].method == _STORED:
-            return packed.read(0, min(count, packed.size))
-        for chunk in _inflate(packed, name, step=4096):
+        member, start, first = self._find(name)
+        if member.method == _STORED:
+            count = min(count, member.size)
+            return first[:count] if count <= len(first) else self._data.read(start, start + count)
+        found = b""
+        for chunk in _inflate(self._data.slice(start, start + member.packed), name, step=4096):
             if len(found := found + chunk) >= count:
                 break
         return found[:count]
 
     def rest(self, name: str, before: bytes) -> Data:
         """What follows `before` in a member, held against the member's checksum as it is read."""
-        data, member = self._packed(name), self.members[name]
+        member, start, _ = self._find(name)
         if member.method == _STORED:
-            data = data.slice(len(before))
+            data = self._data.slice(start + len(before), start + member.size)
         else:
-            data = Data.stream(max(member.size - len(before), 0), partial(_inflate, data, name, skip=len(before)))
+            packed = self._data.slice(start, start + member.packed)
+            data = Data.stream(max(member.size - len(before), 0), partial(_inflate, packed, name, skip=len(before)))
         return data.checked(member.crc, f"the member '{name}'", seed=zlib_ng.crc32(before)) if self._checked else data
 
-    def _packed(self, name: str) -> Data:
-        if self._last[0] == name:
+    def _find(self, name: str) -> tuple[_Member, int, bytes]:
+        """A member, the offset of its content, and as much of that as came with its header."""
+        if self._last is not None and self._last[0] == name:
             return self._last[1]
         if name not in self.members:
             raise Damaged(f"it lacks the member '{name}'")
-        flags, method, _, packed, size, offset = self.members[name]
-        header = _LOCAL.unpack(self._data.read(offset, offset + _LOCAL.size))
-        if header[0] != b"PK\x03\x04" or (method == _STORED and packed != size):
+        member = flags, method, _, packed, size, offset = self.members[name]
+        first = self._data.read(offset, max(min(offset + _GLANCE, self._data.size), offset + _LOCAL.size))
+        magic, length, extra = _LOCAL_LENGTHS.unpack_from(first)
+        if magic != b"PK\x03\x04" or (method == _STORED and packed != size):
             raise Damaged(f"the header of its member '{name}' is broken")
         if flags & _ENCRYPTED or method not in (_STORED, _DEFLATED):
             raise Error(f"its member '{name}' is encrypted, or compressed by method {method}. Pack it again plainly.")
         if method == _DEFLATED:
             check_limit("inflation", size // max(packed, 1), "decompressed bytes for each compressed one")
-        start = offset + _LOCAL.size + header[9] + header[10]
-        data = self._data.slice(start, start + packed)
-        self._last = name, data
-        return data
+        length += _LOCAL.size + extra
+        self._last = name, (member, offset + length, first[length:])
+        return self._last[1]
 
     def _find_directory(self) -> tuple[int, int, int, bytes]:
         data = self._data
@@ -162,12 +169,21 @@ def _inflate(packed: Data, name: str, *, skip: int = 0, step: int = _CHUNK) -> I
         raise Damaged(f"its member '{name}' does not decompress ({error})") from error
 
 
+@dataclass(slots=True)
+class _Entry:
+    name: bytes
+    size: int
+    offset: int
+    crc: int
+    unsummed: Tensor | None  # what `crc` does not cover yet
+
+
 class ArchiveWriter:
     """Writes stored members in one pass. Each checksum follows its member, so nothing needs to seek."""
 
     def __init__(self, out: Output, *, align: int = 1) -> None:
         self._out, self._align = out, align
-        self._members: list[tuple[bytes, int, int, partial[int]]] = []
+        self._members: list[_Entry] = []
 
     def add(self, name: str, content: bytes, tensor: Tensor | None = None) -> None:
         """A member that holds `content`, followed by the bytes of `tensor`."""
@@ -184,21 +200,26 @@ class ArchiveWriter:
         out.write(_LOCAL.pack(b"PK\x03\x04", *fields) + encoded + extra + content)
         if tensor is not None:
             out.write_tensor(tensor)
-        crc = partial(self._crc, zlib_ng.crc32(content), tensor)
-        layout = "<4sIQQ" if size >= _WIDE else "<4sIII"
-        out.write_later(struct.calcsize(layout), lambda: struct.pack(layout, b"PK\x07\x08", crc(), size, size))
-        self._members.append((encoded, size, offset, crc))
+        entry = _Entry(encoded, size, offset, zlib_ng.crc32(content), tensor)
+        out.write_later(16 if size < _WIDE else 24, partial(self._descriptor, entry))
+        self._members.append(entry)
 
-    def _crc(self, before: int, tensor: Tensor | None) -> int:
-        return before if tensor is None else zlib_ng.crc32_combine(before, self._out.crc32(tensor), tensor.nbytes)
+    def _crc(self, entry: _Entry) -> int:
+        if (tensor := entry.unsummed) is not None:
+            entry.crc, entry.unsummed = zlib_ng.crc32_combine(entry.crc, self._out.crc32(tensor), tensor.nbytes), None
+        return entry.crc
+
+    def _descriptor(self, entry: _Entry) -> bytes:
+        layout = "<4sIQQ" if entry.size >= _WIDE else "<4sIII"
+        return struct.pack(layout, b"PK\x07\x08", self._crc(entry), entry.size, entry.size)
 
     def finish(self, comment: bytes = b"") -> None:
         out, start, count = self._out, self._out.tell(), len(self._members)
-        for name, size, offset, crc in self._members:
-            extra = b""
+        for entry in self._members:
+            name, size, offset, extra = entry.name, entry.size, entry.offset, b""
             if size >= _WIDE or offset >= _WIDE:
                 extra, size, offset = struct.pack("<HHQQQ", 1, 24, size, size, offset), _WIDE, _WIDE
-            fields = 45, 45 if extra else 20, _UTF8 | _DESCRIPTOR, _STORED, 0, _EPOCH, crc(), size, size
+            fields = 45, 45 if extra else 20, _UTF8 | _DESCRIPTOR, _STORED, 0, _EPOCH, self._crc(entry), size, size
             out.write(_CENTRAL.pack(b"PK\x01\x02", *fields, len(name), len(extra), 0, 0, 0, 0, offset) + name + extra)
         end = out.tell()
         if count >= 0xFFFF or end >= _WIDE:

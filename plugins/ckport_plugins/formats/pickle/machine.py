@@ -159,13 +159,14 @@ class Machine:
         return line[:-1].removesuffix(b"\r") if len(line) < _INLINE else line[:-1]
 
     def _string(self, width: int, kind: Literal["bytes", "text", "either"]) -> Any:
-        size = self._number(width)
-        if size > _INLINE:
-            end = self.file.seek(size, 1) if size <= self.data.size else size
-            if end > self.data.size:
-                raise CutShort
-            return Payload(self.data.slice(end - size, end), kind)
-        return _inline(self._take(size), kind)
+        read = self.file.read
+        size = int.from_bytes(read(width), "little")  # a file that ends here has no STOP either
+        if size <= _INLINE:
+            return read(size).decode("utf-8", "surrogatepass") if kind == "text" else _inline(read(size), kind)
+        end = self.file.seek(size, 1) if size <= self.data.size else size
+        if end > self.data.size:
+            raise CutShort
+        return Payload(self.data.slice(end - size, end), kind)
 
     def _quoted(self) -> None:
         line = self._line().removesuffix(b"\r")
@@ -251,7 +252,7 @@ class Machine:
 def _inline(content: bytes, kind: str) -> Any:
     if kind == "either":
         return Payload(Data.of(content) if len(content) < 1 << 16 else Data.spool([content]), "either")
-    return content.decode("utf-8", "surrogatepass") if kind == "text" else content
+    return content
 
 
 def _escaped(line: bytes) -> Any:

@@ -1,0 +1,119 @@
+"""What is fuzzed. An input's first byte picks a file of a real checkpoint, and the rest becomes that file's content.
+
+The checkpoint is then opened and read whole. The one outcome allowed beside success is a `ckport.Error`.
+"""
+
+import contextlib
+import shutil
+import warnings
+from pathlib import Path
+
+import google_crc32c
+import zstandard
+
+import ckport
+from ckport._ir import data
+from ckport._plugins import specs
+from ckport.migrate import manifest
+from ckport_plugins.formats.tensorflow import wire
+
+TESTS = Path(__file__).resolve().parent.parent
+
+# Globs for the files to vary, each with how many levels above it the checkpoint is.
+TARGETS = {
+    "pickle": {"corpus/pickle/*/*.pkl": 0, "corpus/trax/v1.0*/model.pkl": 0, "stored/*.pkl": 0},
+    "torch": {
+        "corpus/torch/legacy-[prv]*/model.p*": 0,
+        "corpus/torch/zip-[bqs]*/model.pt": 0,
+        "corpus/torch/torchscript/model.pt": 0,
+        "corpus/torch/dcp*/*/.metadata": 1,
+    },
+    "msgpack": {"corpus/flax/*/*.msgpack": 0, "corpus/orbax/v0.[012]-[amp]*/ckpt/checkpoint": 1},
+    "numpy": {"corpus/npz/[bcnp]*/*.np[yz]": 0},
+    "safetensors": {
+        "corpus/safetensors/[dem]*/*.safetensors": 0,
+        "corpus/safetensors/*/*.index.json": 1,
+        "stored/record-1.orbax/ckport.json": 1,
+    },
+    "orbax": {
+        "corpus/orbax/v0.12-[sz]*/ckpt/manifest.ocdbt": 1,
+        "corpus/orbax/v0.12-[sz]*/ckpt/d/*": 2,
+        "corpus/orbax/v0.12-scalars*/ckpt/_METADATA": 1,
+        "corpus/orbax/v0.4-sharded*/ckpt/both/.zarray": 2,
+        "corpus/orbax/v0.6-zarr3*/ckpt/*kernel/zarr.json": 2,
+        "corpus/orbax/v0.6-zarr3*/ckpt/*kernel/c/0/0": 4,
+    },
+    "tensorflow": {"corpus/tensorflow/tf[12]-[dp]*/*.index": 1, "corpus/tensorflow/tf1-v1*/model.ckpt": 0},
+    "text": {"stored/**/ckport.toml": 0},
+}
+_OCDBT = (b"\x0c\xdb\x3a\x2a", b"\x0c\xdb\x20\xde")
+
+
+class _Anything(int):
+    def __eq__(self, other):
+        return True
+
+    def __ne__(self, other):
+        return False
+
+
+def pass_checksums(patch):
+    """A checksum would stop nearly every input before the parser behind it."""
+    patch(data._Checked, "_judge", lambda self, crc: None)
+    patch(wire, "masked", lambda crc: _Anything())
+
+
+def _unpacked(content):
+    """An OCDBT manifest with its body in the clear, since no mutation survives zstd."""
+    if content[:4] != _OCDBT[0] or content[13] != 1:
+        return content
+    return content[:13] + b"\0" + zstandard.ZstdDecompressor().decompressobj().decompress(content[14:-4]) + bytes(4)
+
+
+def _sealed(content):
+    if content[:4] not in _OCDBT or len(content) < 18:
+        return content
+    body = content[:4] + len(content).to_bytes(8, "little") + content[12:-4]
+    return body + google_crc32c.value(body).to_bytes(4, "little")
+
+
+class Target:
+    def __init__(self, name, scratch):
+        self.name, self.places = name, []
+        for pattern, levels in TARGETS[name].items():
+            files = sorted(TESTS.glob(pattern))
+            assert files, pattern
+            for file in files:
+                top = file.parents[levels - 1] if levels else file
+                copy = Path(scratch, str(len(self.places)), top.name)
+                copy.parent.mkdir()
+                (shutil.copytree if levels else shutil.copy)(top, copy)
+                self.places.append((copy / file.relative_to(top), copy))
+        self.seeds = [bytes([n]) + _unpacked(file.read_bytes()) for n, (file, _) in enumerate(self.places)]
+
+    def __call__(self, given):
+        """Whether the input opened."""
+        file, checkpoint = self.places[given[0] % len(self.places) if given else 0]
+        file.write_bytes(_sealed(given[1:]))
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self._text(file) if self.name == "text" else self._read(checkpoint)
+        except ckport.Error as error:
+            if isinstance(error.__cause__, MemoryError):
+                raise
+            return False
+        return True
+
+    def _read(self, checkpoint):
+        with ckport.open(checkpoint) as ckpt:
+            ckpt.to_tree()
+            for tensor in ckpt.tensors.values():
+                if tensor.nbytes < 1 << 22:  # a larger one is legal, and only slow
+                    tensor.data.read()
+
+    def _text(self, file):
+        for line in file.read_text(errors="replace").splitlines()[:8]:
+            ckport.Pattern(line).matches(ckport.parse_path(line[:12]))  # the cost of many stars is the user's own
+            with contextlib.suppress(ckport.Error):
+                specs.split_spec(line)
+        manifest.Manifest.read(str(file))

@@ -1,0 +1,102 @@
+"""The docs' commands and code run, and do what the text says."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import ckport
+from support import CORPUS, ROOT, blocks, commands
+
+pytestmark = pytest.mark.filterwarnings("ignore::ckport.Note")
+
+
+@pytest.fixture
+def follow(cli, tmp_path, monkeypatch):
+    """Runs a page's commands, beside `examples/` and the corpus cases that it names."""
+
+    def run(page, **cases):
+        shutil.copytree(ROOT / "examples", tmp_path / "examples")
+        for name, case in cases.items():
+            shutil.copytree(CORPUS / case, tmp_path / name)
+        monkeypatch.chdir(tmp_path)
+        output = ""
+        for program, *words in commands(page):
+            if program == "ckport":
+                status, out, err = cli(*words)
+                assert status == 0, err
+                output += out
+            else:
+                subprocess.run([sys.executable, "-m", program, *words], check=True)
+        return output
+
+    return run
+
+
+def assert_has(path, expected, *transforms):
+    """The tensors at `path` are those that the original project's own function gave."""
+    tensors = ckport.open(path, transforms=transforms).tensors
+    wanted = json.loads((CORPUS / expected).read_text())["tensors"]
+    found = {"/".join(map(str, key)): hashlib.sha256(tensor.data.read()).hexdigest() for key, tensor in tensors.items()}
+    assert found == {"/".join(map(str, each["path"])): each["sha256"] for each in wanted}
+
+
+def test_the_plugin_tutorial(follow, tmp_path):
+    for name, code in zip(["blob", "clip", "test_mine"], blocks("docs/plugins.md", "python"), strict=True):
+        (tmp_path / f"{name}.py").write_text(code)
+    output = follow("docs/plugins.md")
+    assert sorted(os.listdir("run")) == ["checkpoint_10.blob", "checkpoint_9.blob"]
+    assert "[indent=INT]" in output and re.search(r"kernel .*max\W0\.1\b", output)
+    assert os.path.isfile("ckport-my-format/src/ckport_my_format/format.py")
+
+
+def test_the_page_on_runs(follow):
+    assert "Would prune new_run/9" in follow("docs/runs.md")
+    assert ckport.steps("new_run") == [9, 10]
+
+
+def test_the_trax_recipe(follow):
+    case = "trax/v1.2-transplant-two-towers"
+    others = {"run": "trax/v1.1-tuple-kept-copies/run", "trajectories": "trax/trajectories-nested/trajectories"}
+    follow("docs/recipes/trax.md", world=f"{case}/world", policy=f"{case}/policy", **others)
+    assert_has("warm_policy/model-000000.pkl", f"{case}/expected-transplant.json", "subtree 0/0")
+    assert not ckport.diff("run_1.2/model_10.pkl", "weights.npz", transforms=["subtree weights"])
+    assert sum(map(len, ckport.load("train").values())) == 4
+
+
+def test_the_alf_recipe(follow):
+    follow("docs/recipes/alf.md", old_run="alf/single-file-2020", run="alf/sac-three-steps")
+    assert_has("new_run", "alf/single-file-2020/expected-legacy.json")
+    assert all("network" in name or "alpha" in name for name in ckport.load("networks.safetensors"))
+
+
+def test_the_dopamine_recipe(follow):
+    follow("docs/recipes/dopamine.md", old="dopamine/dqn-prelinen")
+    assert_has("new", "dopamine/dqn-prelinen/expected-unbundle.json", "select online_params target_params")
+    assert "params" in ckport.load("network.msgpack") and "add_count" in np.load("replay.npz")
+
+
+def test_the_reference_runs_and_has_every_public_name(follow):
+    follow("docs/api.md")
+    exec(*blocks("docs/api.md", "python"), scope := {})
+    assert scope["kernel"].ndim == 4
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    assert [name for name in ckport.__all__ if not re.search(rf"[`\n@]{name}\b", page)] == []
+
+
+def test_no_link_is_broken():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE) if anchor else []
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (
+                page,
+                anchor,
+            )
