@@ -12,7 +12,8 @@ import sys
 
 from measure import CKPORT, Bench, once, row, table
 
-# The number of tensors, the float32 elements of each, and the targets. Only some libraries load more than fits in memory.
+# The number of tensors, the float32 elements of each, and the targets.
+# Only some libraries load more than fits in memory.
 WORKLOADS = {
     "2GB": (40, 12_500_000, ["safetensors", "torch", "npz"]),
     "20GB": (400, 12_500_000, ["safetensors", "torch", "npz"]),

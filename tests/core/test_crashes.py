@@ -14,7 +14,7 @@ import pytest
 
 import ckport
 from ckport import Data, Error, Tensor
-from ckport._storage import local, publish
+from ckport._storage import local, publish, staging
 from support import CORPUS, floats, snapshot
 
 CALLS = ["posix_fallocate", "fsync", "replace", "link", "symlink", "unlink", "rmdir", "mkdir"]
@@ -186,6 +186,13 @@ def test_without_links_a_kill_loses_nothing_and_the_next_run_recovers(tmp_path, 
         assert content(killed / trial.name) in (trial.old, trial.new, None)
         ckport.save({}, killed / "other.pkl")
         trial.check(killed)
+
+
+def test_a_destination_that_is_a_mount_point_is_staged_inside_itself(tmp_path, monkeypatch):
+    monkeypatch.setattr(staging, "_is_rooted", ckport.Location.is_dir)
+    monkeypatch.setattr(os, "fsync", lambda fd: None)
+    test_a_kill_at_any_moment_leaves_one_whole_checkpoint(Trial(tmp_path, "alf", "force"), tmp_path)
+    assert any(list(killed.glob("out/.ckport-*")) for killed in (tmp_path / "killed").iterdir())
 
 
 STALLING = """

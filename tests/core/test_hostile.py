@@ -200,6 +200,12 @@ def test_a_bomb_is_refused_in_bounded_memory(tmp_path, limit, make):
         tracemalloc.stop()
 
 
+def test_a_huge_archive_of_something_else_is_not_unpacked_to_find_that_out(tmp_path):
+    (tmp_path / "in.pkl.gz").write_bytes(gzip.compress(bytes(1 << 24)) * 50 + b"never reached")
+    with pytest.raises(Error, match="no other format knows it"):
+        ckport.open(tmp_path / "in.pkl.gz")
+
+
 def test_a_limit_can_be_moved(tmp_path, monkeypatch):
     tree = 0
     for _ in range(120):

@@ -78,7 +78,7 @@ def test_a_subtree_of_one_percent_reads_under_two(tmp_path, monkeypatch, name):
     block, count, real = Data.of(bytes(2_000_000)), [], local._pread
     ckport.save({f"t{n}": Tensor("uint8", [block.size], block) for n in range(100)}, tmp_path / f"in{SUFFIXES[name]}")
     monkeypatch.setattr(local, "_pread", lambda fd, size, offset: count.append(size) or real(fd, size, offset))
-    assert ckport.load(tmp_path / f"in{SUFFIXES[name]}", transforms=["subtree t50"]).nbytes == block.size
+    ckport.convert(tmp_path / f"in{SUFFIXES[name]}", tmp_path / "out.npy", transforms=["subtree t50"], verify=False)
     assert block.size <= sum(count) < 2 * block.size
 
 

@@ -1,17 +1,15 @@
 """The manual's recipe and the CI example work as they are written."""
 
-import re
 import shlex
 
 import yaml
 
 import ckport
-from support import ROOT, floats
+from support import ROOT, blocks, floats
 
 
 def test_the_first_recipe_prints_what_the_manual_shows(archive, cli, monkeypatch):
-    page = (ROOT / "docs/migrate.md").read_text()
-    manifest, session = (re.search(rf"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("toml", "console"))
+    manifest, session = (blocks("docs/migrate.md", language)[0] for language in ("toml", "console"))
     archive.write(manifest)
     monkeypatch.chdir(archive.root)
     steps = [step.partition("\n") for step in session.split("$ ckport ")[1:]]

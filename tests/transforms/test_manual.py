@@ -1,6 +1,5 @@
 """What docs/transforms.md shows, run."""
 
-import re
 import shlex
 
 import numpy as np
@@ -8,12 +7,10 @@ import pytest
 import safetensors.numpy
 
 import ckport
-from support import ROOT, floats
+from support import blocks, floats
 from trees import exact, result
 
-
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/transforms.md").read_text(encoding="utf-8"), re.DOTALL)
+PAGE = "docs/transforms.md"
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +22,7 @@ def test_the_commands_do_what_the_text_says(cli):
     for step in range(5):
         params = {"body": np.full(2, step, "f4"), "head": floats(2)}
         ckport.save({"params": params, "opt_state": floats(3)}, "run", format=f"flax step={step}")
-    for command in blocks("sh"):
+    for command in blocks(PAGE, "sh"):
         assert cli(*shlex.split(command)[1:]).status == 0
     model, mean = ckport.load("model.safetensors"), ckport.load("mean.safetensors")
     assert {key: (value.dtype.name, value.tolist()) for key, value in model.items()} == {"body": ("bfloat16", [4, 4])}
@@ -33,7 +30,7 @@ def test_the_commands_do_what_the_text_says(cli):
 
 
 def test_the_file_of_rules_applies(tmp_path):
-    (tmp_path / "rules.txt").write_text(*blocks("text"))
+    (tmp_path / "rules.txt").write_text(*blocks(PAGE, "text"))
     assert result({"module.layer1.fc.weight": 1}, "rename rules=rules.txt") == {"blocks": {"1": {"fc": {"kernel": 1}}}}
 
 
@@ -41,7 +38,7 @@ def test_a_users_functions_run_lazily_in_a_chain():
     kernel, a, b = floats(4, 3), floats(4, 2), floats(2, 3)
     ckport.save({"fc": {"kernel": kernel, "lora_a": a, "lora_b": b}}, "tuned.msgpack")
     scope = {}
-    exec(*blocks("python"), scope)
+    exec(*blocks(PAGE, "python"), scope)
     folded = kernel + a @ b
     folded[abs(folded) < 0.5] = 0
     assert exact(safetensors.numpy.load_file("folded.safetensors")) == exact({"fc.kernel": folded.astype("f2")})

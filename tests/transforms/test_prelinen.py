@@ -1,7 +1,5 @@
 """Old weights, renumbered, must compute in today's Flax what they computed in `flax.nn`."""
 
-import re
-import shlex
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -12,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ckport
-from support import CORPUS, ROOT, floats
+from support import CORPUS, blocks, commands, floats
 from trees import applied, exact, notes, refusal, result, trees
 
 
@@ -113,13 +111,12 @@ def vit_recipe(cli, tmp_path, monkeypatch):
 
     def run(arrays):
         monkeypatch.chdir(tmp_path)
-        page = (ROOT / "docs/recipes/vit.md").read_text(encoding="utf-8")
-        _, *words = shlex.split(re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].replace("\\\n", ""))
+        _, *words = commands("docs/recipes/vit.md")[0]
         np.savez(words[1], **arrays)
         assert cli(*words).status == 0
         written = msgpack_restore((tmp_path / words[2]).read_bytes())
         scope = {}
-        exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], scope)
+        exec(blocks("docs/recipes/vit.md", "python")[0], scope)
         assert exact(scope["variables"]) == exact(written)
         return written
 

@@ -7,16 +7,20 @@ import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
-from itertools import accumulate
-from typing import Any, BinaryIO, Protocol
+from itertools import accumulate, chain
+from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from .._errors import Damaged, Error
 from . import spool
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
 CHUNK = 1 << 19  # stays in the CPU's cache from the read to the checksum to the write
 PIECE = 1 << 24  # what one thread takes at a time
+_KEPT_IN_MEMORY = 1 << 11  # too little to be worth a temporary file
 
 
 class Access(IntEnum):
@@ -64,7 +68,13 @@ class Data:
     @staticmethod
     def spool(chunks: Iterable[bytes]) -> Data:
         """Consume `chunks` now, into a temporary file, for when the size is unknown or they come only once."""
-        return Data.join(Range(*extent) for extent in spool.store(chunks))
+        rest, start, size = iter(chunks), [], 0
+        while size <= _KEPT_IN_MEMORY and (chunk := next(rest, None)) is not None:
+            start.append(chunk)
+            size += len(chunk)
+        if size <= _KEPT_IN_MEMORY:
+            return _Buffer(b"".join(start))
+        return Data.join(Range(*extent) for extent in spool.store(chain(start, rest)))
 
     def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
         """The bytes from `start` to `stop`, in chunks of bounded size."""
@@ -110,6 +120,13 @@ class Data:
         """Check the checksums now, because only a part will stream by."""
         for each in self._inputs():
             each._verify()
+
+    def _fill(self, start: int, stop: int, out: NDArray[Any]) -> None:
+        """Read a range into an array of bytes."""
+        import numpy as np
+
+        for chunk in self.chunks(start, stop):
+            out[: len(chunk)], out = np.frombuffer(chunk, "u1"), out[len(chunk) :]  # NumPy releases the GIL
 
     def _pour(self, start: int, stop: int, sink: Callable[[bytes], object]) -> int:
         """Pass a range to `sink`, and return its CRC-32."""
@@ -170,6 +187,11 @@ class Range(Data):
     def _chunks(self, start: int, stop: int) -> Iterator[bytes]:
         for at in range(start, stop, self._file.stride):
             yield self._file.pread(self._offset + at, min(self._file.stride, stop - at))
+
+    def _fill(self, start: int, stop: int, out: NDArray[Any]) -> None:
+        direct = getattr(self._file, "pread_into", None)  # saves a copy, where the file offers it
+        if direct is None or not direct(self._offset + start, out):
+            super()._fill(start, stop, out)
 
     def _slice(self, start: int, stop: int) -> Data:
         return Range(self._file, self._offset + start, stop - start)
@@ -345,6 +367,10 @@ class _Checked(Data):
         crc = self._inner._pour(start, stop, sink)  # one pass serves the source's checksum and the copy's
         self._saw(start, stop, crc)
         return crc
+
+    def _fill(self, start: int, stop: int, out: NDArray[Any]) -> None:
+        self._inner._fill(start, stop, out)
+        self._saw(start, stop, crc32(out.data))
 
     def _verify(self) -> None:
         if not self._sound:

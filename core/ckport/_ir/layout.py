@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
+from operator import mul
 from typing import TYPE_CHECKING, Any
 
 from .._limits import check_limit
@@ -19,7 +21,7 @@ _PASSES = 16  # a transposed tensor is gathered in this many blocks at most, eac
 
 
 def c_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(accumulate(shape[:0:-1], mul, initial=1))[::-1] if shape else ()
 
 
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:

@@ -48,7 +48,7 @@ class Tensor:
         """The tensor at a byte `offset` of a `Location` or of other `Data`. `strides` count elements."""
         data, shape = source if isinstance(source, Data) else source.data(), _shape(shape)
         width = dtypes.itemsize(dtype)
-        if strides is None:
+        if strides is None or (strides == layout.c_strides(shape) and all(shape)):
             data = data.slice(offset, offset + math.prod(shape) * width)
         else:
             data = layout.strided(data.slice(offset if all(shape) else 0), width, shape, _shape(strides))
@@ -187,9 +187,7 @@ class Tensor:
 
         def fill(start: int, stop: int) -> None:
             with blaming(self):
-                for chunk in self.data.chunks(start, stop):
-                    raw[start : start + len(chunk)] = np.frombuffer(chunk, "u1")  # NumPy releases the GIL
-                    start += len(chunk)
+                self.data._fill(start, stop, raw[start:stop])
 
         return array, fill
 

@@ -12,6 +12,7 @@ from .._ir.checkpoint import Checkpoint
 from .._notes import note
 from .._plugins.calling import Bound
 from .._plugins.registry import FormatEntry
+from .._storage.compression import method_of
 from .._storage.location import Location
 
 if TYPE_CHECKING:
@@ -60,24 +61,35 @@ def claims(entry: FormatEntry, place: Location, context: Context) -> bool:
 
 def identify(place: Location, context: Context) -> tuple[FormatEntry, Location] | None:
     """The format that parses `place`, and `place` with any compression taken off that the format does not want."""
-    bases = [entry for entry in context.registry.formats.values() if entry.refines is None]
-    damage: Damaged | None = None
     view = place
     for _ in range(3):  # a gzipped copy of a gzipped file is two layers
-        claimants = []
-        for entry in bases:
-            try:
-                claimants += [entry] if claims(entry, view, context) else []
-            except Damaged as error:
-                damage = error
-        if claimants:
+        if claimants := _claimants(view, context):
             return one_of(claimants, place), view
-        if view.decompressed is view:
+        start = view._glimpse
+        if start is view or not (method_of(start.head) or _may_be_claimed(start, context)):
             break
         view = view.decompressed
-    if damage is not None:
-        raise damage
     return None
+
+
+def _claimants(place: Location, context: Context) -> list[FormatEntry]:
+    """A format that finds damage where another finds its own file is overruled."""
+    found, damage = [], None
+    for entry in context.registry.formats.values():
+        try:
+            found += [entry] if entry.refines is None and claims(entry, place, context) else []
+        except Damaged as error:
+            damage = error
+    if damage is not None and not found:
+        raise damage
+    return found
+
+
+def _may_be_claimed(start: Location, context: Context) -> bool:
+    try:
+        return bool(_claimants(start, context))
+    except Damaged:  # as the mere start of a file would be
+        return True
 
 
 def is_checkpoint(place: Location, context: Context) -> bool:
@@ -117,7 +129,7 @@ def unknown(place: Location, context: Context) -> Error:
             "and no run that a format knows. "
             + (f"Name one of {some(inside)}." if inside else f"It holds {some(place.names(), 5) or 'nothing'}.")
         )
-    head = place.decompressed.head
+    head = place._glimpse.head
     if what := _recognise(head, _STAND_INS + _OTHERS):
         return Damaged(what)
     named = [e for e in context.registry.formats.values() if _has_suffix(e, place) and e.refines is None]

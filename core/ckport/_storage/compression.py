@@ -20,8 +20,8 @@ def method_of(head: bytes) -> str | None:
     return next((method for magic, method in _MAGIC.items() if head.startswith(magic)), None)
 
 
-def decompress(data: Data, method: str) -> Iterator[bytes]:
-    """Every stream in `data`, one after another, in bounded chunks. Each one's own checksum is checked."""
+def decompress(data: Data, method: str, most: int | None = None) -> Iterator[bytes]:
+    """Every stream in `data`, one after another, in bounded chunks and with its checksum checked; or `most` bytes."""
     total = 0
     try:
         for chunk in _zstd(data) if method == "zst" else _standard(data, method):
@@ -29,6 +29,8 @@ def decompress(data: Data, method: str) -> Iterator[bytes]:
             if total > _GRACE:
                 check_limit("inflation", total // data.size, "decompressed bytes for each compressed one")
             yield chunk
+            if most is not None and total >= most:
+                return
     except Error:
         raise
     except Exception as error:  # each library has exceptions of its own

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from .._errors import Error
 from .._ir.data import CHUNK
@@ -69,6 +70,12 @@ class _Reader:
                 self._keep_or_close(fd)
         except OSError as error:
             raise Error(f"cannot read {self._path}: {error.strerror}.") from error
+
+    def pread_into(self, offset: int, out: Any) -> bool:
+        """False leaves the range to `pread`, which knows what to make of a failure."""
+        with suppress(OSError, AttributeError):
+            return self._fd is not None and os.preadv(self._fd, [out], offset) == len(out)
+        return False
 
     def _read(self, fd: int, offset: int, size: int) -> bytes:
         chunk: bytes = _pread(fd, size, offset)

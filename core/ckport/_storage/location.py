@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _URL = re.compile(r"[A-Za-z][\w+.:-]+://")
 _LITTER = (STAGING, "._", ".DS_Store", "Thumbs.db", "__MACOSX")
 _HEAD = 512
+_GLIMPSE = 1 << 22
 
 
 class Visit:
@@ -149,14 +150,24 @@ class Location:
     @cached_property
     def decompressed(self) -> Location:
         """This location with its gzip, bzip2, xz or zstd layer taken off, into a temporary file; or else itself."""
+        return self._decompress(None)
+
+    @cached_property
+    def _glimpse(self) -> Location:
+        """Only the start of `decompressed`, by which a huge archive of something else can be ruled out."""
+        return self._decompress(_GLIMPSE if self.head and self.data().size > _GLIMPSE // 64 else None)
+
+    def _decompress(self, most: int | None) -> Location:
         method = compression.method_of(self.head)
         if method is None:
             return self
         view = self._at(self._path, self._shown)
         try:
-            view._content = Data.spool(compression.decompress(self.data(), method))
+            view._content = Data.spool(compression.decompress(self.data(), method, most))
         except Damaged as error:
             raise Damaged(f"in {self}, {error}") from error
+        if most is None or view._content.size < most:
+            self.decompressed = view
         return view
 
     def create(self, *, compress: str | None = None, replace: bool = False) -> Output:

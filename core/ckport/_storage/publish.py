@@ -44,21 +44,16 @@ class Swap:
             names = [*journal["incoming"], *journal["outgoing"]]
         except (ValueError, KeyError, TypeError):
             return  # it was cut short, so nothing had been moved yet
-        if inside := journal.get("inside"):
-            names = [name.removeprefix(f"{inside}/") for name in names]
-            self._base, name = self._base.rsplit("/", 1)
-            if name != inside or not all(
-                each.startswith(f"{inside}/") for each in journal["incoming"] + journal["outgoing"]
-            ):
-                return
+        if journal.get("inside"):  # it was staged inside the destination, and its names start one level up
+            self._base, _, home = self._base.rpartition("/")
+            names = [name if name.startswith(f"{home}/") else ".." for name in names]
         if journal.get("version") != 1 or any(map(leads_outside, names)):
-            raise Error(f"{self._stage} was left by another version of ckport. Run that one again, or remove it.")
+            raise Error(f"{self._stage} was not left by this version of ckport. Run that one again, or remove it.")
         self._settle(journal["incoming"], journal["outgoing"])
 
     def _journalled(self, incoming: list[str], outgoing: list[str], sync: bool) -> None:
         by_links = bool(outgoing) and self._store.is_local and self._link_old(outgoing)
-        home = self._stage.rpartition("/")[0]
-        inside = home.rpartition("/")[2] if home != self._base.rstrip("/") else None
+        inside = self._stage.rpartition("/")[0] != self._base.rstrip("/")
         journal = {"version": 1, "inside": inside, "incoming": incoming, "outgoing": outgoing}
         self._write("journal", json.dumps(journal).encode(), sync)
         self.is_pending = True

@@ -5,14 +5,14 @@ from typing import Literal
 
 from ckport import Checkpoint, Context, Data, Error, Holds, Location, Output, Registry, note
 
-from .machine import CutShort, Global, Machine, Payload, Record, plain
+from .machine import CutShort, Machine
 from .objects import attributes, bytes_of, entries, to_checkpoint
+from .records import Global, Record, plain
 from .writer import Pickler, holds_dtype, registered_only
 
 __all__ = [
     "Global",
     "Machine",
-    "Payload",
     "Pickle",
     "Pickler",
     "Protocol",

@@ -5,70 +5,18 @@ large payload is only the place where it lies in the file.
 """
 
 import codecs
-import reprlib
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from ckport import Damaged, Data, Error, check_limit, limit
+
+from .records import Global, Payload, Record, as_key, call, plain
 
 RECORD_MARK = "ckport structure record "  # starts a string that is pushed and popped, which no loader ever sees
 _INLINE = 256  # longer payloads stay in the file
 _MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _BATCH = range(1 << 16)  # opcodes between two looks at the limits
-
-
-@dataclass(frozen=True, slots=True)
-class Global:
-    """A class or function that the file names."""
-
-    name: str
-
-    def __repr__(self) -> str:
-        return self.name
-
-
-class Record:
-    """A call that was not made, and all that the file then did to its result."""
-
-    __slots__ = ("args", "entries", "items", "kwargs", "name", "state")
-
-    def __init__(self, name: str, args: tuple[Any, ...]) -> None:
-        self.name, self.args = name, args
-        self.kwargs: Any = None
-        self.state: Any = None
-        self.items: list[Any] | None = None  # appended or added
-        self.entries: dict[Any, Any] | None = None  # set by key
-
-    def __repr__(self) -> str:
-        plain = [_key(each) for each in self.args[:4] if isinstance(each, int | float | str | bytes | Payload)]
-        return f"{self.name}({', '.join(map(reprlib.repr, plain))})"
-
-
-@dataclass(slots=True, eq=False)
-class Payload:
-    """A string that stays in the file. Python 2's `str` may be either text or bytes; only its use tells."""
-
-    data: Data
-    type: Literal["bytes", "text", "either"]
-
-    def value(self) -> str | bytes:
-        check_limit("header", self.data.size, "bytes in one plain value")
-        content = self.data.read()
-        if self.type == "bytes":
-            return content
-        try:
-            return content.decode("utf-8", "surrogatepass" if self.type == "text" else "strict")
-        except UnicodeDecodeError:
-            if self.type == "text":
-                raise Damaged("one of its strings is not UTF-8") from None
-            return content
-
-
-def plain(value: Any) -> Any:
-    """A `Payload` as its text or bytes; anything else as it is."""
-    return value.value() if type(value) is Payload else value
 
 
 class CutShort(Damaged):
@@ -118,6 +66,8 @@ class Machine:
                 push(read(1)[0])
             elif code == b"r":  # LONG_BINPUT
                 memo[int.from_bytes(read(4), "little")] = stack[-1]
+            elif code == b"j":  # LONG_BINGET
+                push(memo[int.from_bytes(read(4), "little")])
             elif code == b"(":  # MARK
                 marks.append(len(stack))
             elif code == b"t":  # TUPLE
@@ -128,7 +78,7 @@ class Machine:
             elif code == b"\x85":  # TUPLE1
                 stack[-1] = (stack[-1],)
             elif code == b"R" or code == b"\x81":  # REDUCE, NEWOBJ
-                stack[-1] = _call(stack[-2], stack.pop())
+                stack[-1] = call(stack[-2], stack.pop())
             elif code in _CONSTANTS:
                 push(_CONSTANTS[code])
             elif code in _STRINGS:
@@ -194,7 +144,7 @@ class Machine:
         if type(target) is Record:
             target.entries = target.entries or {}
             target = target.entries
-        keys = [key if type(key) is str else _key(key) for key in items[::2]]
+        keys = [key if type(key) is str else as_key(key) for key in items[::2]]
         dict.update(target, zip(keys, items[1::2], strict=True))
 
     def _dict(self) -> None:
@@ -224,15 +174,15 @@ class Machine:
         self._stack[-1] = self._global(self._stack[-2], self._stack.pop())
 
     def _instance(self) -> None:
-        self._stack.append(_call(self._global(self._line(), self._line()), tuple(self._marked())))
+        self._stack.append(call(self._global(self._line(), self._line()), tuple(self._marked())))
 
     def _object(self) -> None:
         callee, *args = self._marked()
-        self._stack.append(_call(callee, tuple(args)))
+        self._stack.append(call(callee, tuple(args)))
 
     def _new_with_keywords(self) -> None:
         keywords, args = self._stack.pop(), self._stack.pop()
-        record = self._stack[-1] = _call(self._stack[-1], args)
+        record = self._stack[-1] = call(self._stack[-1], args)
         record.kwargs = keywords
 
     def _load_persistent(self, identifier: Any) -> None:
@@ -258,71 +208,6 @@ def _inline(content: bytes, kind: str) -> Any:
 def _escaped(line: bytes) -> Any:
     text = line.decode("raw-unicode-escape")
     return text if len(text) < 1 << 16 else Payload(Data.spool([text.encode("utf-8", "surrogatepass")]), "text")
-
-
-def _key(key: Any, room: list[int] | None = None) -> Any:
-    """A key that is cheap to hash and to show, which a deep or much-shared tuple is not."""
-    if type(key) is tuple:
-        room = room or [256]
-        room[0] -= len(key) + 1
-        if room[0] < 0:
-            raise ValueError("a key is too large")
-        return tuple(_key(each, room) for each in key)
-    if type(key) is Record and key.name == "numpy.core.multiarray.scalar":
-        code, content = plain(key.args[0].args[0]), key.args[1]
-        content = content.data.read() if type(content) is Payload else content
-        content = plain(content.args[0]).encode("latin-1") if type(content) is Record else content
-        if code[0] in "iuU":  # NumPy's integers and strings are equal, as keys, to Python's
-            return (
-                content.decode("utf-32-le")
-                if code[0] == "U"
-                else int.from_bytes(content, "little", signed=code[0] == "i")
-            )
-        return (
-            f"{code}:{content.hex()}"
-            if code not in ("f4", "f8")
-            else struct.unpack("<f" if code == "f4" else "<d", content)[0]
-        )
-    return plain(key)
-
-
-def _call(callee: Any, args: Any) -> Record:
-    if type(args) is not tuple:
-        raise TypeError("arguments must be a tuple")
-    name = callee.name if type(callee) is Global else _class_made_by(callee)
-    if not name.startswith("copyreg.") or not args:
-        return Record(name, args)
-    if name == "copyreg.__newobj__":
-        return Record(_class_made_by(args[0]), args[1:])
-    if name != "copyreg._reconstructor":
-        return Record(name, args)
-    record, content = Record(_class_made_by(args[0]), ()), args[2]  # the arguments are (class, base, base's value)
-    if type(content) is dict:
-        record.entries = content
-    elif type(content) is list:
-        record.items = content
-    elif content is not None:
-        record.args = content if type(content) is tuple else (content,)
-    return record
-
-
-def _class_made_by(callee: Any) -> str:
-    """cloudpickle and dill store a class by value, as calls that would make it."""
-    for _ in range(4):
-        if type(callee) is Global:
-            return callee.name
-        if type(callee) is not Record:
-            raise TypeError("only a class or function can be called")
-        maker, args = callee.name.rpartition(".")[2], callee.args
-        if maker in ("_make_skeleton_class", "_make_skeleton_enum", "_create_type") and len(args) > 1:
-            return f"__main__.{plain(args[1])!s:.200}" if isinstance(args[1], str | Payload) else "__main__.class"
-        if callee.name == "builtins.getattr" and len(args) == 2 and type(args[0]) is Global:
-            return f"{args[0].name}.{plain(args[1])!s:.200}" if isinstance(args[1], str | Payload) else callee.name
-        if maker not in ("_class_setstate", "_rehydrate_skeleton_class") or not args:
-            is_class = len(args) == 3 and isinstance(args[0], str | Payload) and type(args[1]) is tuple
-            return f"__main__.{plain(args[0])!s:.200}" if is_class else callee.name
-        callee = args[0]
-    raise ValueError("a class is made by itself")
 
 
 def _text_int(line: bytes) -> int:
@@ -359,7 +244,7 @@ _OTHERS: dict[bytes, Callable[[Machine], object]] = {
     b"2": _pushing(lambda m: m._stack[-1]),  # DUP
     b"I": _pushing(lambda m: _text_int(m._line())),
     b"L": _pushing(lambda m: int(m._line().removesuffix(b"L"))),
-    b"M": _pushing(lambda m: m._number(2)),
+    b"M": lambda m: m._stack.append(int.from_bytes(m.file.read(2), "little")),
     b"J": _pushing(lambda m: m._number(4, signed=True)),
     b"\x8a": _pushing(lambda m: _big_int(m, 1)),
     b"\x8b": _pushing(lambda m: _big_int(m, 4)),
@@ -367,7 +252,7 @@ _OTHERS: dict[bytes, Callable[[Machine], object]] = {
     b"G": _pushing(lambda m: struct.unpack(">d", m._take(8))[0]),
     b"S": Machine._quoted,
     b"V": _pushing(lambda m: _escaped(m._line())),
-    b"\x87": _pushing(lambda m: tuple(m._last(3))),
+    b"\x87": lambda m: m._stack.append((m._stack.pop(-3), m._stack.pop(-2), m._stack.pop())),
     b"]": _pushing(lambda m: []),
     b"l": _pushing(Machine._marked),
     b"a": lambda m: m._append(m._last(1)),
@@ -382,7 +267,6 @@ _OTHERS: dict[bytes, Callable[[Machine], object]] = {
     b"p": lambda m: m._memo.__setitem__(int(m._line()), m._stack[-1]),
     b"q": lambda m: m._memo.__setitem__(m._number(1), m._stack[-1]),
     b"g": _pushing(lambda m: m._memo[int(m._line())]),
-    b"j": _pushing(lambda m: m._memo[m._number(4)]),
     b"c": _pushing(lambda m: m._global(m._line(), m._line())),
     b"\x93": Machine._stack_global,
     b"\x82": _pushing(lambda m: Global(f"extension.{m._number(1)}")),

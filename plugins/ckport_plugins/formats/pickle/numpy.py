@@ -6,16 +6,16 @@ from typing import Any
 from ckport import Node, dtypes
 
 from ..arrays import Element, array, nested
-from .machine import Global, Record, plain
 from .objects import DTYPE, attributes, bytes_of
+from .records import Global, Record, plain
 
 _OBJECTS = Element("object")
 
 
 def _element(record: Record) -> Element:
     """A dtype's first argument is a type string, or the class of an extended type. Its state has the rest."""
-    if type(record.kwargs) is Element:  # thousands of arrays share one record
-        return record.kwargs
+    if type(record.made) is Element:  # thousands of arrays share one record
+        return record.made
     code = plain(record.args[0])
     state: Any = record.state or (3, "<", None, None)
     if type(code) is Global and code.name not in ("numpy.record", "numpy.void"):
@@ -30,7 +30,7 @@ def _element(record: Record) -> Element:
             unit, count = bytes_of(state[8][1][0]).read().decode(), state[8][1][1]
             code += "" if unit == "generic" else f"[{count if count != 1 else ''}{unit}]"
         found = Element(*dtypes.from_descr(code if code[0] in "<>|=" else plain(state[1]) + code))
-    record.kwargs = found
+    record.made = found
     return found
 
 

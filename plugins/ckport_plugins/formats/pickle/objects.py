@@ -8,7 +8,7 @@ from typing import Any
 
 from ckport import Checkpoint, Damaged, Data, Kind, Metadata, Node, Opaque, Registry, dtypes
 
-from .machine import Global, Payload, Record, plain
+from .records import Global, Payload, Record, plain
 
 DTYPE = Kind("object", "numpy.dtype")
 SLOTS = "slots"  # the `extra` of an object whose attributes are slots

@@ -49,11 +49,7 @@ def read_archive(data: Data, registry: Registry, constants: bool = False) -> Che
                 storage.big_endian = big_endian
             return storages[key]
 
-        pickle = archive.open(f"{root}{stem}.pkl").chunks()
-        return Machine(
-            Data.spool(pickle) if archive.members[f"{root}{stem}.pkl"].size > 1 << 20 else Data.of(b"".join(pickle)),
-            persistent,
-        ).load()
+        return Machine(Data.spool(archive.open(f"{root}{stem}.pkl").chunks()), persistent).load()
 
     big_endian, old = text("byteorder") == "big", f"{root}tensors/0" in archive.members or text("version") == "1\n"
     tree = load("data")

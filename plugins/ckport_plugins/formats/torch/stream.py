@@ -49,9 +49,9 @@ def load_stream(data: Data) -> Any:
 
 def embedded(record: Record) -> Any:
     """Under a plain `pickle.dump`, each storage is a whole stream of its own, as bytes."""
-    if record.kwargs is None:
-        record.kwargs = load_stream(bytes_of(record.args[0]))
-    return record.kwargs
+    if record.made is None:
+        record.made = load_stream(bytes_of(record.args[0]))
+    return record.made
 
 
 def _text(key: Any) -> str:
