@@ -145,6 +145,12 @@ def test_the_weights_open_without_their_slots(case):
     assert len(ckport.load(run, format="trax slots=false")["flat_weights"]) == 4
 
 
+def test_rewriting_only_the_pickle_leaves_the_sidecars_that_it_needs(case):
+    file = case("trax/v1.4-loop-bfloat16") / "run/model.pkl.gz"
+    ckport.convert(file, file, src_format="pickle", transforms=["drop history"], overwrite=True)
+    assert len(ckport.load(file)["flat_weights"]) == 4
+
+
 def test_a_replicated_state_loses_its_device_axis(tmp_path):
     state = (([(floats(8, 3),)], [floats(8, 3)], {"rate": floats(8)}), 7, None, ())
     (tmp_path / "in.pkl").write_bytes(pickle.dumps(state))
@@ -174,6 +180,12 @@ class TestTrajectories:
         shard = unpickle(tmp_path / "4.pkl")
         assert len(shard) == 7 + 6
         assert plain(shard[:2]) == plain(unpickle(self.SOURCE / "0/1.pkl"))
+
+    def test_force_spares_what_is_no_shard(self, case):
+        dumps = case("trax/trajectories-nested") / "trajectories"
+        (dumps / "notes.txt").write_text("mine")
+        ckport.save({"w": floats(1)}, dumps, format="orbax", overwrite=True)
+        assert (dumps / "notes.txt").exists() and not (dumps / "0/1.pkl").exists()
 
     def test_in_place_nothing_is_doubled(self, case):
         dumps = case("trax/trajectories-nested") / "trajectories"

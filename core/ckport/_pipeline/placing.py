@@ -144,7 +144,12 @@ def _files_at(place: Location, writer: Bound, context: Context) -> list[Location
     try:
         with collecting():
             place = written_at(place._fresh(), writer, context)
-            return Source(place, None, context).exactly().files() if place.exists() else []
+            if not place.exists():
+                return []
+            old = Source(place, None, context).exactly()
+            if old.format.entry.refines == writer.entry.name:  # the new file may still need the old one's side files
+                old = Source(place, writer.entry.name, context).exactly()
+            return old.files()
     except Error:
         return []
 

@@ -1,6 +1,7 @@
 """Trax's trajectory dumps: a directory, nested to any depth, of `EPOCH.pkl` shards that each hold a list."""
 
 import dataclasses
+import re
 from itertools import islice
 from typing import Any, Literal
 
@@ -23,8 +24,10 @@ class Trajectories:
     holds = dataclasses.replace(Pickle.holds, record=False, directory=True)
 
     def sniff(self, source: Location) -> bool:
-        shards = (source / name for name in islice(source.walk(), _GLANCE) if name.endswith(".pkl"))
-        return any(b"trajectory" in shard.head[:96] and b"Trajectory" in shard.head[:96] for shard in shards)
+        return any(_is_shard(source / name) for name in islice(source.walk(), _GLANCE) if name.endswith(".pkl"))
+
+    def files(self, source: Location) -> list[Location]:
+        return list(filter(_is_shard, (source / name for name in source.walk())))
 
     def steps(self, directory: Location) -> list[Step]:
         """Shards add up. None supersedes another, so none is a step to choose or prune."""
@@ -86,6 +89,11 @@ class Trajectories:
 
     def read_back(self, ckpt: Checkpoint, target: Location, context: Context) -> Checkpoint:
         return self.read(target, context)
+
+
+def _is_shard(file: Location) -> bool:
+    """A shard starts with a list, and then the class of its first element."""
+    return re.search(rb"trajectory.{1,4}Trajectory", file.head[:96], re.DOTALL) is not None
 
 
 def _trajectories(shard: Any) -> list[Any]:
