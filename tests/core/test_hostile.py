@@ -166,6 +166,11 @@ def broadcast():
     return buffer.getvalue()
 
 
+def wide_json():
+    header = b'{"a":[' + b"[]," * 10_000_000 + b"[]]}"
+    return len(header).to_bytes(8, "little") + header
+
+
 def zeros():
     import zstandard
 
@@ -179,7 +184,7 @@ BOMBS = {
         lambda: b"\x80\x02" + b"]" * 50_000 + b"a" * 49_999 + b".",
         lambda: zipped({"a/" * 150 + "b.npy": b""}),
     ],
-    "LEAVES": [lambda: msgpack.packb({"a": [0] * 3_000_000}), lambda: b"\x80\x02(" + b"N" * 3_000_000],
+    "LEAVES": [wide_json, lambda: msgpack.packb({"a": [0] * 3_000_000}), lambda: b"\x80\x02(" + b"N" * 3_000_000],
     "SHARING": [laughs],
     "INFLATION": [zeros],
     "BROADCAST": [broadcast],

@@ -1,6 +1,5 @@
 """Old weights, renumbered, must compute in today's Flax what they computed in `flax.nn`."""
 
-
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np

@@ -113,6 +113,9 @@ class _Misfit(Exception):
 def restore(native: Checkpoint, source: str) -> Checkpoint:
     """The checkpoint that was written, from the file's own tree and its record. A misfit is ignored, with a note."""
     text, native = native.metadata.record or "", native.with_metadata(record=None)
+    check_limit(
+        "leaves", max(text.count("[") + text.count("{"), text.count(",") // 4), "leaves in its structure record"
+    )
     try:
         record = json.loads(text)
         if record["version"] != VERSION:

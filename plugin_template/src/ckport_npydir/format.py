@@ -10,7 +10,7 @@ INDEX = "index.json"  # optional: the order of the files, and ckport's structure
 
 
 class Format:
-    """A directory of .npy files, each of which np.load reads.
+    """A directory of .npy files, each of which np.load reads. One that ckport did not write opens with --from npydir.
 
     Example: ckport convert model.safetensors model.npydir
     """
@@ -19,8 +19,8 @@ class Format:
     holds = Holds(dtypes=dtypes.STANDARD, record=True, directory=True)
 
     def sniff(self, source: Location) -> bool:
-        names = [name for name in source.names() if name != INDEX]
-        return all(name.endswith(".npy") for name in names) and (bool(names) or self._has_index(source))
+        # Claim only what is surely ours. A bare directory of .npy files might be a run, so it needs --from npydir.
+        return (source / INDEX).head.startswith(b'{"npydir"')
 
     def read(self, source: Location) -> Checkpoint:
         index = json.loads((source / INDEX).read()) if (source / INDEX).exists() else {}
@@ -39,6 +39,3 @@ class Format:
         with (target / INDEX).create() as out:
             out.write(json.dumps({"npydir": 1, "files": list(files), "record": ckpt.metadata.record}).encode())
         return target / INDEX  # published last
-
-    def _has_index(self, source: Location) -> bool:
-        return source.is_dir() and (source / INDEX).head.startswith(b'{"npydir"')

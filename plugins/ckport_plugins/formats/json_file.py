@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ckport import Damaged, Location
+from ckport import Damaged, Location, check_limit
 
 
 def parse_json(text: bytes, what: object) -> Any:
@@ -16,6 +16,8 @@ def parse_json(text: bytes, what: object) -> Any:
             raise ValueError(f"the key {twice!r} is there twice")
         return found
 
+    # Parsed JSON is twenty times its text, so count first. A tensor's entry has three containers or a few more.
+    check_limit("leaves", max((text.count(b"[") + text.count(b"{")) // 3, text.count(b",") // 20), "leaves")
     try:
         return json.loads(text, object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:

@@ -67,7 +67,7 @@ class _Parser:
     def __init__(self, data: Data) -> None:
         self.data, self.file = data, data.open()
         self.has_names = self.has_arrays = False
-        self._deepest, self._room, self._longest = limit("depth"), 2 * limit("leaves"), limit("header")
+        self._deepest, self._room, self._longest = limit("depth"), limit("leaves"), limit("header")
 
     def _take(self, size: int) -> bytes:
         if size > self.data.size:

@@ -67,7 +67,6 @@ def _read_file(source: Location) -> Checkpoint:
     check_limit("header", text.size, "bytes of header")
     header = parse_json(text.read(), "its header")
     attributes = header.pop(_METADATA, None) or {}
-    check_limit("leaves", len(header), "tensors")
     if not all(isinstance(value, str) for value in attributes.values()):
         raise Damaged("its __metadata__ holds more than strings")
     tensors, end = {}, 0

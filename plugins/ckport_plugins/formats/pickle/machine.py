@@ -45,7 +45,7 @@ class Machine:
                         raise ValueError("it ends in the middle of an object")
                     return self._stack.pop()
                 # A tensor takes about 40 opcodes and 12 places in the memo.
-                counts = len(self._stack), len(self._marks), self._members // 2, len(self._memo) // 3, batch << 12
+                counts = len(self._stack), len(self._marks), self._members, len(self._memo) // 3, batch << 12
                 check_limit("leaves", max(counts), "leaves")
         except (IndexError, KeyError, ValueError, TypeError, AttributeError, OverflowError, struct.error) as error:
             if self.file.tell() >= self.data.size and not self.data.read(self.data.size - 1).endswith(b"."):
