@@ -129,6 +129,19 @@ def test_a_broken_transform_is_caught(transform, test, advice):
         getattr(Contract(), test)()
 
 
+def test_force_spares_a_neighbour_that_a_reader_looks_at(tmp_path):
+    class Curious(Sound):
+        def read(self, source):
+            if (vocabulary := source.parent / "vocabulary.txt").exists():
+                vocabulary.read()
+            return super().read(source)
+
+    (tmp_path / "vocabulary.txt").write_text("words")
+    for _ in range(2):
+        ckport.save({}, tmp_path / "x.blob", overwrite=True, registry=ckport.Registry(contract(Curious).plugins))
+    assert (tmp_path / "vocabulary.txt").exists()
+
+
 def test_a_strangers_format_gets_verification_and_runs(tmp_path):
     registry = ckport.Registry(contract(Sound).plugins)
     for step in (9, 10, 11):

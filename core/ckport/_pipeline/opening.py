@@ -39,7 +39,9 @@ class Opened:
         home = place if place.is_dir() else place.parent
         companions = {(home / name)._path for name in self.checkpoint.metadata.companions}
         inside = home._path.rstrip("/") + "/"
-        paths = [path for path in place._visit.files if path.startswith(inside) and path not in companions]
+        # Beside a file, what does not share its stem is a neighbour, even if the reader looked at it.
+        own = inside if place.is_dir() else inside + place.name.partition(".")[0]
+        paths = [path for path in place._visit.files if path.startswith(own) and path not in companions]
         return [home / path.removeprefix(inside) for path in paths]
 
 
@@ -58,15 +60,16 @@ class Source:
             return self._run_at(self._whole())
 
     def _run_at(self, place: Location) -> Run | None:
-        if place.is_dir() and self._is_whole(place):
-            # Its numbered parts are no steps, but it may hold earlier checkpoints of its own kind.
-            found = sniffing.identify(place, self._context)
-            series = [each for each in runs.all_series(place, self._context) if found and each.format is found[0]]
-            chosen = runs.one_series([each for each in series if each.prefix], self._options.get("prefix"))
-            return None if chosen is None else Run(chosen.steps, None)
-        return (
-            runs.find_run(place, self._wanted, self._options.get("prefix"), self._context) if place.is_dir() else None
-        )
+        context, prefix = self._context, self._options.get("prefix")
+        if not place.is_dir():
+            return None
+        if not self._is_whole(place):
+            return runs.find_run(place, self._wanted, prefix, context)
+        # A checkpoint's numbered parts are no steps, but it may hold earlier checkpoints of its own kind.
+        found = sniffing.identify(place, context)
+        series = [each for each in runs.all_series(place, context) if found and each.format is found[0] and each.prefix]
+        chosen = runs.one_series(series, prefix)
+        return None if chosen is None else Run(chosen.steps, None)
 
     def open(self, choice: Choice = None, *, fall_back: bool = True) -> Opened:
         if isinstance(choice, str) and choice.lstrip("-")[:1].isdigit():
@@ -169,7 +172,7 @@ def read(place: Location, wanted: Bound, context: Context) -> Opened:
     """Read one checkpoint in a given format, on top of the formats that it refines."""
     entry = wanted.entry
     if entry.refines is not None:
-        shared = {name: value for name, value in wanted.values.items() if name in ("context", "record", _AS_STORED)}
+        shared = {name: value for name, value in wanted.values.items() if name in ("context", "record")}
         base = read(place, Bound(context.registry.formats[entry.refines], shared), context)
         return _parse(base.location, wanted, base.checkpoint)
     while not sniffing.claims(entry, place, context) and place.decompressed is not place:
@@ -186,12 +189,9 @@ def read(place: Location, wanted: Bound, context: Context) -> Opened:
         raise sniffing.unknown(place, context) from error
 
 
-#: A value of `Bound` that leaves the structure record unapplied, for verification.
-_AS_STORED = "as stored"
-
-
 def as_stored(format: Bound) -> Bound:
-    return Bound(format.entry, {**format.values, _AS_STORED: True})
+    """A reader that neither applies the structure record nor drops it, for verification."""
+    return Bound(format.entry, {**format.values, "record": None})
 
 
 def _parse(place: Location, reader: Bound, base: Checkpoint | None) -> Opened:
@@ -205,7 +205,6 @@ def _parse(place: Location, reader: Bound, base: Checkpoint | None) -> Opened:
             raise
         if not isinstance(ckpt, Checkpoint):
             raise Error(f"{reader} returned a {type(ckpt).__name__}, not a Checkpoint.")
-        if ckpt.metadata.record is not None and _AS_STORED not in reader.values:
-            use = reader.values.get("record", True)
+        if ckpt.metadata.record is not None and (use := reader.values.get("record", True)) is not None:
             ckpt = record.restore(ckpt, str(place)) if use else ckpt.with_metadata(record=None)
         return Opened(ckpt.with_metadata(source=place, format=reader.entry.name), reader, place)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 from .._errors import Error
@@ -98,6 +99,8 @@ def place(ckpt: Checkpoint, destination: Location, writer: Bound, context: Conte
             raise Error(f"it is a run directory, and the source has no step. Pass --to '{entry.name} step=N'.")
         step = 0
         note(f"The source has no step, so this is step 0. Pass --to '{entry.name} step=N' for another.")
+    if not math.isfinite(step):
+        raise Error(f"{step} cannot be the number of a step.")
     placement = Placement(destination, writer, context, step)
     if writer.has("steps"):
         steps = placement.own_steps(destination)
