@@ -14,8 +14,6 @@ import pytest
 import ckport
 from support import CORPUS, ROOT, blocks, commands
 
-pytestmark = pytest.mark.filterwarnings("ignore::ckport.Note")
-
 
 @pytest.fixture
 def follow(cli, tmp_path, monkeypatch):

@@ -125,7 +125,7 @@ class Trial:
         assert set(snapshot(directory)) >= set(self.finished)
 
 
-pytestmark = pytest.mark.filterwarnings("ignore::ckport.Note", "error:Falling back:ckport.Note")
+pytestmark = pytest.mark.filterwarnings("error:Falling back:ckport.Note")
 
 
 @pytest.fixture(params=[(w, mode) for w in WRITERS for mode in ("new", "force", "in place", "keep")], ids=" ".join)
@@ -142,7 +142,7 @@ def test_a_kill_at_any_moment_leaves_one_whole_checkpoint(trial, tmp_path):
     assert count[0] > 3
     for killed in (tmp_path / "killed").iterdir():
         trial.check(killed)
-        if int(killed.name) % 3 == 0:
+        if int(killed.name) % max(count[0] // 10, 2) == 0:
             trial.check_a_later_run_cleans_up(killed)
 
 
@@ -196,7 +196,9 @@ def test_a_destination_that_is_a_mount_point_is_staged_inside_itself(tmp_path, m
 
 
 STALLING = """
-import sys, time, ckport, ckport.cli
+import signal, time, ckport
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 
 def stall(ckpt):
     def chunks():
@@ -221,7 +223,6 @@ def test_a_signal_cleans_up_and_a_later_run_spares_a_live_one(tmp_path, name):
         [sys.executable, "-m", "ckport", *words],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits SIG_IGN
     ) as process:
         assert process.stdout.readline() == b"stalled\n"
         ckport.save({}, out / "b.pkl")

@@ -12,8 +12,6 @@ from ckport import Error
 from ckport.testing import assert_same
 from support import CORPUS, floats
 
-pytestmark = pytest.mark.filterwarnings("ignore::ckport.Note")
-
 FILES = [
     "flax/v0.12-train-state/state.msgpack",
     "keras/keras3-archive/model.keras",

@@ -255,3 +255,14 @@ def test_no_name_leads_outside(tmp_path):
     (source / "_METADATA").write_text(listing)
     with pytest.raises(ckport.Error, match="leads outside"):
         ckport.load(source)
+
+
+def test_a_slash_in_a_strings_name_nests_as_in_orbax(tmp_path):
+    tree = {"train/name": "run", "a~0": "b", "w": floats(1)}
+    ocp.PyTreeCheckpointer().save(tmp_path / "theirs", tree)
+    ckport.convert(tmp_path / "theirs", tmp_path / "ours.orbax")
+    found = ocp.PyTreeCheckpointer().restore(tmp_path / "ours.orbax")
+    assert (found["train/name"], found["a~0"]) == ("run", "b")
+    for odd in ({"a": "x", "a/b": "y"}, {"a~b": "x"}):
+        with pytest.raises(ckport.Error, match="Rename it"):
+            ckport.save(odd, tmp_path / "odd.orbax")

@@ -13,8 +13,6 @@ import ckport
 from ckport import Error, Opaque
 from support import bits, floats
 
-pytestmark = pytest.mark.filterwarnings("ignore::ckport.Note")
-
 ARRAYS = {
     "large": floats(200, 200),
     "fortran": np.asfortranarray(floats(3, 4)),

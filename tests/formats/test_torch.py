@@ -8,7 +8,7 @@ import ckport
 from judges import from_torch
 from support import CORPUS, bits
 
-pytestmark = pytest.mark.filterwarnings("ignore::ckport.Note", "ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 
 def assert_holds(path, state, **options):

@@ -14,7 +14,6 @@ import ckport
 from ckport.testing import TransformContract
 from support import bits, floats
 
-pytestmark = pytest.mark.filterwarnings("ignore::ckport.Note")
 KEY = jax.random.key(0)
 
 

@@ -15,8 +15,6 @@ from torch.nn import functional
 import ckport
 from support import ROOT, bits, floats
 
-pytestmark = pytest.mark.filterwarnings("ignore::ckport.Note")
-
 
 def download(repository, name):
     try:

@@ -9,8 +9,6 @@ import ckport
 from support import CORPUS, floats
 from trees import applied, exact, refusal, result
 
-pytestmark = pytest.mark.filterwarnings("ignore::ckport.Note")
-
 
 @pytest.mark.parametrize(
     ("case", "weights"),

@@ -164,11 +164,23 @@ class Tree:
     def _strings(self) -> dict[str, str]:
         strings: dict[str, str] = {}
         for file in self.string_files:
-            found = read_json(file)
-            if not isinstance(found, dict) or not all(isinstance(text, str) for text in found.values()):
-                raise Damaged(f"the file {file} holds more than strings")
-            strings |= found
+            strings |= _by_pointer(read_json(file), "", file)
         return strings
+
+
+def pointer_keys(name: str) -> list[str]:
+    """Orbax takes a string's name for a JSON pointer, so a "/" in it nests."""
+    return [key.replace("~1", "/").replace("~0", "~") for key in name.split("/")]
+
+
+def _by_pointer(found: Any, start: str, file: Location) -> dict[str, str]:
+    if not isinstance(found, dict):
+        raise Damaged(f"the file {file} holds more than strings")
+    strings = {}
+    for key, value in found.items():
+        name = start + key.replace("~", "~0").replace("/", "~1")
+        strings |= {name: value} if isinstance(value, str) else _by_pointer(value, f"{name}/", file)
+    return strings
 
 
 def _compact(node: dict[str, Any]) -> Any:

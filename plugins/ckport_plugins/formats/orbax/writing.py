@@ -1,10 +1,11 @@
 """Writing a tree as plain zarr2, with one uncompressed chunk for each array, alone or as a manager's step."""
 
 import json
+import re
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 from ckport import (
@@ -27,7 +28,7 @@ from ckport import (
 from ..msgpack import holds_value, write_msgpack
 from .items import BY_ITEM, CUSTOM, DEFAULT, JSON_FILE, RECORD, STEP_METADATA, TOP_FILES
 from .stores import PROCESS
-from .tree import AGGREGATE, DICT_KEY, METADATA, NUMBERS, PLACEHOLDER, SEQUENCE_KEY, STRINGS, array_name
+from .tree import AGGREGATE, DICT_KEY, METADATA, NUMBERS, PLACEHOLDER, SEQUENCE_KEY, STRINGS, array_name, pointer_keys
 
 _HANDLERS = {
     "tree": "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler",
@@ -77,6 +78,9 @@ def check_tree(ckpt: Checkpoint) -> None:
                     f"{quote_path(other)} and {quote_path(path)} would both be named '{name}', "
                     "and Orbax would keep only one. Rename one with -t."
                 )
+    for name, path in strings.items():
+        if re.search("~(?![01])", name) or any(name[:end] in strings for end, c in enumerate(name) if c == "/"):
+            raise Error(f"Orbax could not find the string at {quote_path(path)} by that name. Rename it with -t.")
     for name, path in arrays.items():
         if (flaw := _flaw(name, arrays, ckpt)) is not None:
             raise Error(f"{quote_path(path)} would be the directory {name!r}, {flaw}. Rename it with -t.")
@@ -145,13 +149,14 @@ def _custom(attributes: Mapping[str, str]) -> Any:
 
 
 def _write_tree(root: Node, directory: Location) -> None:
-    strings: dict[str, str] = {}
+    strings: dict[str, Any] = {}
     with (directory / METADATA).create() as out:
         out.write(b'{"tree_metadata": {')
         for number, (keys, described, leaf) in enumerate(_leaves(root, (), ())):
             kind, name = _value_type(leaf), array_name(keys)
             if kind == "string":
-                strings[name] = leaf
+                *above, last = pointer_keys(name)
+                reduce(lambda node, key: node.setdefault(key, {}), above, strings)[last] = leaf
             elif kind in ("np.ndarray", "scalar"):
                 _write_array(leaf if type(leaf) is Tensor else _as_tensor(leaf), directory / name)
             skip = "true" if leaf is None or type(leaf) is Node else "false"
