@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import Self
 
 from zlib_ng.zlib_ng import crc32
 
@@ -13,10 +14,8 @@ from .._ir.tensor import Tensor, blaming
 from .._workers import Workers
 from .store import Sink
 
-if TYPE_CHECKING:
-    from concurrent.futures import Future
-
 SMALL = CHUNK // 2  # below this, handing over to a thread costs more than the copy
+_COUNTING = threading.Lock()
 
 
 class Checksums:
@@ -71,7 +70,8 @@ class Output:
     def __init__(self, sink: Sink, checksums: Checksums) -> None:
         self._sink, self._checksums = sink, checksums
         self._buffer, self._offset = bytearray(), 0
-        self._jobs: list[Future[Any]] = []
+        self._is_parallel = False  # some of it is, or was, being copied by other threads
+        self._users = 1  # the `with` block and each such copy; the last to leave closes the file
         self._holes: list[tuple[int, int, Callable[[], bytes]]] = []
 
     def tell(self) -> int:
@@ -101,7 +101,9 @@ class Output:
             shift = self._skip(stop - start) - start
             self._sink.reserve(shift + start, stop - start)
             for low, high in pieces(data, start, stop):
-                self._jobs.append(checksums.workers.submit(checksums.pour, tensor, low, high, self._at(shift + low)))
+                with _COUNTING:
+                    self._is_parallel, self._users = True, self._users + 1
+                checksums.workers.submit(self._copy, tensor, low, high, shift + low)
 
     def crc32(self, tensor: Tensor) -> int:
         """The CRC-32 of a tensor that has been written. It waits for the copy, so call it through `write_later`."""
@@ -109,18 +111,27 @@ class Output:
 
     def write_later(self, size: int, make: Callable[[], bytes]) -> None:
         """Append the `size` bytes that `make` returns once the tensors before them have been copied."""
-        if self._jobs:
+        if self._is_parallel:
             self._holes.append((self._skip(size), size, make))
         else:
             self.write(_exactly(size, make()))
 
-    def _at(self, offset: int) -> Callable[[bytes], None]:
+    def _copy(self, tensor: Tensor, start: int, stop: int, offset: int) -> None:
         def write(chunk: bytes) -> None:
             nonlocal offset
             self._sink.pwrite(offset, chunk)
             offset += len(chunk)
 
-        return write
+        self._checksums.pour(tensor, start, stop, write)
+        self._leave()
+
+    def _leave(self) -> None:
+        # A job that waited for the others in order to close would idle a thread for each file of a directory.
+        with _COUNTING:
+            self._users -= 1
+            is_last = not self._users
+        if is_last:
+            self._sink.close()
 
     def _flush(self) -> None:
         if self._buffer:
@@ -132,11 +143,6 @@ class Output:
         self._offset += size
         return self._offset - size
 
-    def _close_after_jobs(self) -> None:
-        for job in self._jobs:  # they were queued earlier, so they are running or done
-            job.result()
-        self._sink.close()
-
     def __enter__(self) -> Self:
         return self
 
@@ -146,10 +152,10 @@ class Output:
         self._flush()
         for offset, size, make in self._holes:
             self._sink.pwrite(offset, _exactly(size, make()))
-        if self._jobs or not self._sink.seekable:
-            self._checksums.workers.submit(self._close_after_jobs)
-        else:
-            self._sink.close()
+        if self._sink.seekable:
+            self._leave()
+        else:  # closing may mean an upload
+            self._checksums.workers.submit(self._leave)
 
 
 def _exactly(size: int, content: bytes) -> bytes:
