@@ -176,7 +176,7 @@ def pointer_keys(name: str) -> list[str]:
 def _by_pointer(found: Any, start: str, file: Location) -> dict[str, str]:
     if not isinstance(found, dict):
         raise Damaged(f"the file {file} holds more than strings")
-    strings = {}
+    strings: dict[str, str] = {}
     for key, value in found.items():
         name = start + key.replace("~", "~0").replace("/", "~1")
         strings |= {name: value} if isinstance(value, str) else _by_pointer(value, f"{name}/", file)
