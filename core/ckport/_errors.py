@@ -18,13 +18,25 @@ class Error(Exception):
     def __str__(self) -> str:
         return "\n  ".join([self.message, *self.details])
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # A subclass may take other arguments, and the tensor that was streaming stays in its own process.
+        return type(self).__new__, (type(self), self.message), vars(self) | {"_tensor": None}
+
 
 class Damaged(Error):
     """A checkpoint is cut short, corrupt or lacks a part. Only this lets a run fall back to an older step."""
 
 
+class Bug(Error):
+    """An exception that its code did not mean to raise. It says nothing about the file."""
+
+    def __init__(self, culprit: str, error: Exception) -> None:
+        what = f"{type(error).__name__}: {str(error).rstrip('.')}"
+        super().__init__(f"{culprit} met {what}. That is a bug in its code; --debug shows where.")
+
+
 @contextmanager
-def explaining(doing: str, subject: object, *, plugin: str = "", unexpected: type[Error] = Error) -> Iterator[None]:
+def explaining(doing: str, subject: object, *, plugin: str = "ckport") -> Iterator[None]:
     """Make whatever is raised inside an `Error` that starts "cannot DOING SUBJECT", keeping the cause."""
     try:
         yield
@@ -34,8 +46,9 @@ def explaining(doing: str, subject: object, *, plugin: str = "", unexpected: typ
     except OSError as error:
         raise Error(_sentence(doing, subject, error.strerror or str(error), Error)) from error
     except Exception as error:
-        cause = f"{plugin + ' met ' if plugin else ''}{type(error).__name__}: {error}"
-        raise unexpected(_sentence(doing, subject, cause, unexpected)) from error
+        bug = Bug(plugin, error)
+        bug.message = _sentence(doing, subject, bug.message, Bug)
+        raise bug from error
 
 
 _REMEDY = "The checkpoint is damaged or incomplete; copy or download it again."

@@ -32,6 +32,8 @@ class Metadata:
     companions: Mapping[str, Data] = field(default_factory=dict)  # files that belong beside it, by name
     details: Mapping[str, Any] = field(default_factory=dict)  # facts for `inspect`; never written
     record: str | None = None  # the structure record, between the core and a format that stores it
+    #: Set by a reader that has opened only a piece of a checkpoint: a sentence on what is not here.
+    partial: str | None = None
 
 
 class Checkpoint(Mapping[Path, Leaf]):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from .._errors import Damaged, Error
+from .._errors import Bug, Damaged, Error
 from . import spool
 
 if TYPE_CHECKING:
@@ -315,7 +315,7 @@ class Stream(Data):
             raise
         except Exception as error:
             maker = getattr(self._make, "func", self._make)
-            raise Error(f"{maker.__module__} met {type(error).__name__}: {error}") from error
+            raise Bug(maker.__module__, error) from error
         if left:
             raise Damaged(f"it is cut short: {self.size - left:,} bytes are there, of {self.size:,}")
         yield last

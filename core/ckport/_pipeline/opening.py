@@ -56,7 +56,7 @@ class Source:
         self._wanted = None if entry is None else self._bind(entry)
 
     def run(self) -> Run | None:
-        with explaining("read", self.place, unexpected=Damaged):
+        with explaining("read", self.place):
             return self._run_at(self._whole())
 
     def _run_at(self, place: Location) -> Run | None:
@@ -75,7 +75,7 @@ class Source:
         if isinstance(choice, str) and choice.lstrip("-")[:1].isdigit():
             with explaining("read", self.place):
                 choice = runs.parse_number(choice)
-        with explaining("read", self.place, unexpected=Damaged), one_look():
+        with explaining("read", self.place), one_look():
             place = self._whole()
             itself = choice is None and "prefix" not in self._options and self._is_whole(place)
             run = None if itself else self._run_at(place)
@@ -146,7 +146,7 @@ class Source:
 
     def _read(self, place: Location, wanted: Bound | None) -> Opened:
         context = self._context
-        with explaining("read", place, unexpected=Damaged):
+        with explaining("read", place):
             if not place.exists():
                 raise sniffing.unknown(place, context)
             if wanted is not None:
@@ -162,7 +162,7 @@ class Source:
 
 def _find_data(opened: Opened) -> None:
     """Look for the files that a reader left for later, while there is still an older step to fall back on."""
-    with explaining("read", opened.location, unexpected=Damaged), naming_tensors(opened.checkpoint):
+    with explaining("read", opened.location), naming_tensors(opened.checkpoint):
         for tensor in opened.checkpoint.tensors.values():
             with blaming(tensor):
                 tensor.data._access()
@@ -195,7 +195,7 @@ def as_stored(format: Bound) -> Bound:
 
 
 def _parse(place: Location, reader: Bound, base: Checkpoint | None) -> Opened:
-    with explaining("read", place, plugin=str(reader), unexpected=Damaged):
+    with explaining("read", place, plugin=str(reader)):
         reader.entry.require()
         try:
             ckpt = reader.call("read", place, base=base)

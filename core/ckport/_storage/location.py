@@ -170,14 +170,17 @@ class Location:
             self.decompressed = view
         return view
 
-    def create(self, *, compress: str | None = None, replace: bool = False) -> Output:
+    def create(
+        self, *, compress: str | None = None, replace: bool = False, instead_of: Location | None = None
+    ) -> Output:
         """Start a file under a writer's `target`. `compress` is "gz", "bz2", "xz" or "zst".
 
         `replace` marks a file that each save renews, such as a run's index, so that it needs no `--force`.
+        `instead_of` is another name under which the same checkpoint may lie, as one file is for an index of shards.
         """
         if self._staging is None:
             raise Error(f"{self} is not in a staging place. A plugin creates files only beside or under its target.")
-        return self._staging.create(self._path, compress, replace)
+        return self._staging.create(self._path, compress, replace, instead_of)
 
     @property
     def destination(self) -> Location:

@@ -34,6 +34,7 @@ class Staging:
         self._swap = Swap(self._store, self._stage, self._base)
         self._sinks: dict[str, Sink] = {}
         self._renewable: set[str] = set()
+        self.superseded: set[str] = set()
         self._exit = ExitStack()
         self.workers = Workers()
         self.checksums = Checksums(self.workers, advance)
@@ -64,13 +65,15 @@ class Staging:
         """The files created so far, relative to the destination's directory."""
         return list(self._sinks)
 
-    def create(self, path: str, compress: str | None, replace: bool) -> Output:
+    def create(self, path: str, compress: str | None, replace: bool, instead_of: Location | None) -> Output:
         name = self._relative(path)
         if name in self._sinks:
             raise Error(f"two parts of the checkpoint would both be the file {name}.")
         sink = self._sinks[name] = self._store.create(path)
         if replace:
             self._renewable.add(name)
+        if instead_of is not None:
+            self.superseded.add(self._relative(instead_of._path))
         return Output(Compressing(sink, compress) if compress else sink, self.checksums)
 
     def destination(self, path: str) -> Location:
