@@ -64,19 +64,27 @@ def test_the_trax_recipe(follow):
     others = {"run": "trax/v1.1-tuple-kept-copies/run", "trajectories": "trax/trajectories-nested/trajectories"}
     follow("docs/recipes/trax.md", world=f"{case}/world", policy=f"{case}/policy", **others)
     assert_has("warm_policy/model-000000.pkl", f"{case}/expected-transplant.json", "subtree 0/0")
-    assert not ckport.diff("run_1.2/model_10.pkl", "weights.npz", transforms=["subtree weights"])
+    assert not ckport.diff("run_1.2/model_12.pkl", "weights.npz", transforms=["subtree weights"])
     assert sum(map(len, ckport.load("train").values())) == 4
 
 
 def test_the_alf_recipe(follow):
-    follow("docs/recipes/alf.md", old_run="alf/single-file-2020", run="alf/sac-three-steps")
-    assert_has("new_run", "alf/single-file-2020/expected-legacy.json")
+    follow("docs/recipes/alf.md", old_run=ROOT / "tests/projects/runs/alf-june-2020", run="alf/sac-three-steps")
+    layers = [
+        "_actor_network._encoding_net._nets.0",
+        "_actor_network._projection_net._projection_layer._module",
+        "_value_network._encoding_net._nets.0",
+        "_value_network._encoding_net._nets.1",
+    ]
+    names = ckport.open("new_run/train/algorithm/ckpt-5", format="torch").children(("algorithm",))
+    assert names == [f"{layer}.{parameter}" for layer in layers for parameter in ("_weight", "_bias")]
     assert all("network" in name or "alpha" in name for name in ckport.load("networks.safetensors"))
 
 
 def test_the_dopamine_recipe(follow):
     follow("docs/recipes/dopamine.md", old="dopamine/dqn-prelinen")
-    assert_has("new", "dopamine/dqn-prelinen/expected-unbundle.json", "select online_params target_params")
+    networks = "select online_params target_params"
+    assert_has("new/checkpoints/ckpt.10", "dopamine/dqn-prelinen/expected-unbundle.json", networks)
     assert "params" in ckport.load("network.msgpack") and "add_count" in np.load("replay.npz")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 import torch
@@ -62,3 +63,42 @@ def test_pruning_takes_side_files_and_spares_the_best(case, tmp_path):
     }
     assert int(torch.load(run / "ckpt-11")["global_step"]) == 11
     assert [ckport.open(run, step=step).metadata.step for step in (None, "best")] == [11, 2]
+
+
+def test_the_offline_buffer_is_left_out_as_alf_leaves_it_out(tmp_path):
+    state = {"algorithm": {"_net._weight": torch.ones(2), "_offline_replay_buffer.time_step|reward": torch.ones(3)}}
+    torch.save(state | {"global_step": 1}, tmp_path / "ckpt-1")
+    assert len(ckport.open(tmp_path, format="alf replay_buffer=false").tensors) == 1
+    report = ckport.convert(tmp_path, tmp_path / "new", dst_format="alf")
+    assert "_offline_replay_buffer" in " ".join(report.losses)
+    assert [key for side in SIDES for key in torch.load(tmp_path / f"new/ckpt-1{side}")["algorithm"]] == [
+        "_net._weight"
+    ]
+
+
+def test_a_buffer_without_its_step_opens_as_a_torch_file(tmp_path):
+    file = shutil.copy(RUN / "ckpt-10-replay_buffer", tmp_path)
+    assert ckport.open(file).metadata.format == "torch"
+
+
+@pytest.mark.parametrize("content", [torch.ones(2), [{}], 3])
+def test_a_side_file_of_another_shape_is_damage(case, content):
+    run = case("alf/ppo-cuda-no-replay")
+    torch.save(content, run / "ckpt-200-optimizer")
+    with pytest.raises(ckport.Damaged, match="ckpt-200-optimizer is not a dict of modules"):
+        ckport.open(run)
+
+
+@pytest.mark.parametrize("content", [{"note": 3}, {"global_step": {"a": 1}}])
+def test_what_cannot_be_merged_is_a_loss(case, tmp_path, content):
+    run = case("alf/ppo-cuda-no-replay")
+    torch.save(content, run / "ckpt-200-optimizer")
+    assert f"'{next(iter(content))}' of" in " ".join(ckport.convert(run, tmp_path / "out.pt").losses)
+
+
+def test_a_directory_with_a_steps_name_is_not_pruned(case):
+    run = case("alf/ppo-cuda-no-replay")
+    (run / "ckpt-1").mkdir()
+    (run / "ckpt-1/notes.txt").write_text("mine")
+    ckport.convert(run, run, dst_format="alf step=201 keep=1")
+    assert (run / "ckpt-1/notes.txt").exists() and not (run / "ckpt-200").exists()

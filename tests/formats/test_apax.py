@@ -133,7 +133,7 @@ def test_another_models_configuration_is_not_replaced_unasked(case):
     assert snapshot(model) == before
 
 
-@pytest.mark.parametrize("text", ["data: [", "- 1", "data: !!python/name:os.getcwd"])
+@pytest.mark.parametrize("text", ["data: [", "- 1", "data: !!python/name:os.getcwd", "data: !!bool x"])
 def test_a_broken_configuration_stops_only_writing(case, tmp_path, text):
     model = case("apax/v0.14-trained") / "model"
     (model / "config.yaml").write_text(text)
@@ -145,3 +145,36 @@ def test_a_broken_configuration_stops_only_writing(case, tmp_path, text):
 def test_a_tree_without_parameters_is_refused(tmp_path):
     with pytest.raises(ckport.Error, match="apax loads model/params"):
         ckport.save({"w": floats(2)}, tmp_path / "model", format="apax")
+
+
+@pytest.mark.parametrize("version", ["0.7", "0.14"])
+@pytest.mark.parametrize(("step", "spec"), [("latest", "apax"), (0, "apax latest=true")])
+def test_a_step_to_resume_from_goes_to_latest_too(tmp_path, version, step, spec):
+    report = ckport.convert(APAX / f"v{version}-trained/model", tmp_path / "copy", dst_format=spec, step=step)
+    assert snapshot(tmp_path / "copy/latest") == snapshot(tmp_path / "copy/best") != {}
+    assert not report.notes
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"dst_format": "apax"}, "--step latest"),
+        ({"dst_format": "apax", "step": "latest", "transforms": ["drop model/opt_state"]}, "Nothing was written to"),
+        ({"dst_format": "apax latest=false", "step": "latest"}, None),
+    ],
+)
+def test_a_result_that_training_would_not_find_is_noted(tmp_path, options, said):
+    notes = ckport.convert(APAX / "v0.14-trained/model", tmp_path / "copy", **options).notes
+    assert not (tmp_path / "copy/latest").exists()
+    assert said in " ".join(notes) if said else not notes
+
+
+def test_a_step_in_latest_is_replaced_whole_or_not_at_all(case, tmp_path):
+    own, copy = case("apax/v0.14-trained") / "model", tmp_path / "copy"
+    before = snapshot(own / "latest")
+    ckport.convert(own, copy, dst_format="apax", step="latest")
+    options = {"dst_format": "apax", "step": "latest", "transforms": ["cast float16"], "overwrite": True}
+    ckport.convert(copy, copy, **options)
+    assert not ckport.diff(copy / "latest", copy / "best") and ckport.diff(copy / "latest", own / "latest")
+    assert "stays as it is" in " ".join(ckport.convert(own, own, **options).notes)
+    assert snapshot(own / "latest") == before

@@ -6,12 +6,14 @@ import io
 import json
 import os
 import pickle
+import shutil
 
 import numpy as np
 import pytest
 
 import ckport
 from ckport import Error
+from ckport_plugins.formats.trax import Trax
 from judges import flatten
 from support import CORPUS, bits, floats
 
@@ -156,6 +158,77 @@ def test_a_replicated_state_loses_its_device_axis(tmp_path):
     (tmp_path / "in.pkl").write_bytes(pickle.dumps(state))
     assert ckport.convert(tmp_path / "in.pkl", tmp_path / "out.pkl", transforms=["index 0 0"]).format == "trax"
     assert bits(unpickle(tmp_path / "out.pkl")[0][0][0][0]) == bits(floats(8, 3)[0])
+
+
+@pytest.mark.parametrize("layout", ["flat", "shards"])
+@pytest.mark.parametrize(("name", "casts"), [("v1.4-loop-bfloat16/run", []), ("v1.3-trainer-flat", ["cast bfloat16"])])
+def test_bfloat16_in_a_pickle_is_the_pair_that_1_3_7_loads(tmp_path, name, casts, layout):
+    ckport.convert(TRAX / name, tmp_path, dst_format=f"trax layout={layout}", transforms=casts)
+    state = unpickle(tmp_path / "model.pkl.gz")
+    pair = state["flat_weights"][0] if layout == "flat" else unpickle(tmp_path / "model.pkl.gz.shard0")[0]
+    wanted = ckport.load(TRAX / name, transforms=casts)["flat_weights"][0]
+    assert plain(pair) == plain((wanted.view("uint16"), "bfloat16"))
+
+
+def test_slots_never_become_pairs_which_1_3_7_would_not_undo(tmp_path):
+    report = ckport.convert(
+        TRAX / "v1.3-loop-inline-bfloat16/run", tmp_path, dst_format="trax", transforms=["cast bfloat16"]
+    )
+    assert unpickle(tmp_path / "model.pkl.gz")["slots_per_task"][0][0][0].dtype.name == "bfloat16"
+    assert "ml_dtypes" in " ".join(report.notes)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "target", "said"),
+    [
+        ("v1.1-tuple-kept-copies/run", {"dst_format": "trax layout=dict"}, "new/", "same layers"),
+        ("v1.2-dict-shared-weights", {"dst_format": "trax layout=sidecars"}, "new/", "no input_signature"),
+        ("v1.2-dict-shared-weights", {"transforms": ["subtree weights"]}, "new/", "load only the weights"),
+        ("v1.2-dict-shared-weights", {}, "model.pkl.gz", "only uncompressed"),
+        ("v1.3-trainer-flat", {}, "model.pkl", "only gzipped"),
+        ("v1.3-loop-shards/run", {"dst_format": "trax layout=flat"}, "new/", "not regrouped"),
+        ("v1.4-loop-sidecars/run", {"dst_format": "trax layout=flat"}, "new/", "which slots belong"),
+        ("v1.4-loop-sidecars/run", {"src_format": "trax slots=false"}, "new/", "no optimizer slots"),
+    ],
+)
+def test_a_result_that_trax_cannot_resume_is_noted(tmp_path, name, options, target, said):
+    report = ckport.convert(TRAX / name, f"{tmp_path}/{target}", **{"dst_format": "trax"} | options)
+    assert said in " ".join(report.notes)
+
+
+@pytest.mark.parametrize(
+    "name", ["ppo-4tuple/run", "v1.3-loop-shards/run", "v1.3-trainer-flat", "v1.4-loop-bfloat16/run"]
+)
+def test_a_plain_copy_needs_no_note(tmp_path, name):
+    assert ckport.convert(TRAX / name, tmp_path, dst_format="trax").notes == ()
+
+
+@pytest.mark.parametrize("content", [3, {"a": 1}, None])
+def test_a_shard_that_is_no_list_is_damage(case, content):
+    run = case("trax/v1.3-loop-shards") / "run"
+    (run / "model.pkl.gz.shard0").write_bytes(pickle.dumps(content))
+    with pytest.raises(ckport.Damaged, match="shard0 is not a list of weights"):
+        ckport.open(run)
+
+
+def test_a_pickle_that_was_read_without_its_side_files_is_refused(tmp_path):
+    source = TRAX / "v1.4-loop-bfloat16/run/model.pkl.gz"
+    with pytest.raises(Error, match="--from trax"):
+        ckport.convert(source, tmp_path, src_format="pickle", dst_format="trax layout=sidecars")
+
+
+def test_an_older_copy_does_not_own_the_sidecars_of_its_namesake(case):
+    run = case("trax/v1.4-loop-sidecars") / "run"
+    shutil.copy(TRAX / "v1.2-dict-shared-weights/model.pkl", run / "model_2.pkl")
+    steps = Trax().steps(ckport.Location(run), ckport.Context())
+    owned = {step.location.name: len(step.files) for step in steps}
+    assert owned == {"model.pkl.gz": 3, "model_2.pkl.gz": 3, "model_2.pkl": 1}
+
+
+def test_a_run_that_keeps_its_trajectories_opens_as_the_run(case):
+    run = case("trax/ppo-4tuple") / "run"
+    shutil.copytree(TRAX / "trajectories-nested/trajectories", run / "trajectories")
+    assert ckport.open(run).metadata.format == "trax"
 
 
 @pytest.mark.filterwarnings("ignore:The shard")

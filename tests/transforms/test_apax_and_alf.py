@@ -54,3 +54,30 @@ def test_alf_legacy_changes_what_alf_changes_and_moves_it_to_the_end():
 def test_alf_legacy_replaces_nothing():
     with refusal("'fc._linear.bias' would replace 'fc._bias'"):
         applied({"fc._linear.bias": floats(1), "fc._bias": floats(1)}, "alf-legacy")
+
+
+def test_the_later_renames_touch_only_what_alf_renamed():
+    w, b, parallel = floats(2, 3), floats(2), floats(4, 2, 3)
+    old = {
+        "net._fc_layers.0._linear.weight": w,
+        "actor._projection_layer._linear.bias": b,
+        "actor._means_projection_layer._linear.weight": w,
+        "parallel._projection_layer._weight": parallel,
+        "decoder._preprocess_fc_layers.0._weight": w,
+    }
+    new = {
+        "net._nets.0._weight": w,
+        "actor._projection_layer._module._bias": b,
+        "actor._means_projection_layer._weight": w,
+        "parallel._projection_layer._weight": parallel,
+        "decoder._preprocess_fc_layers.0._weight": w,
+    }
+    for source in (old, new):
+        assert exact(result({"algorithm": source}, "alf-legacy networks=true")) == exact({"algorithm": new})
+    assert "networks=true" in " ".join(notes(old, "alf-legacy"))
+
+
+def test_layers_whose_new_numbers_are_not_known_are_refused():
+    old = {"net._img_encoding_net._conv_layers.0.weight": floats(1), "net._fc_layers.0._weight": floats(1)}
+    with refusal("'net._fc_layers.0._weight'", "-t rename"):
+        applied(old, "alf-legacy networks=true")

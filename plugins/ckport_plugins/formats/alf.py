@@ -1,28 +1,33 @@
 """ALF's runs: `ckpt-N` is a torch file of {module: state dict, "global_step": N}.
 
 Since 2020 the optimizers and the replay buffer lie in `ckpt-N-optimizer` and `ckpt-N-replay_buffer`, under the same
-module names. `ckpt-structure*.json` show the three files' keys, for people.
+module names. `ckpt-structure*.json` show the three files' keys, for people. The trainer keeps all of them in
+`train/algorithm/` under the run's root.
 """
 
 import dataclasses
 import json
 import re
-from typing import Any
+from typing import Any, TypeGuard
 
 from ckport import Checkpoint, Context, Damaged, Data, Error, Location, Node, Step, Tensor, note
 
+from .resuming import RunLayout, note_if_relabelled
 from .torch import Torch, read_torch, write_torch
 
 _NAME = re.compile(r"(?P<main>ckpt-(?P<step>-?\d+|best))(-optimizer|-replay_buffer|-rank-state)?(?P<rank>-rank\d+)?")
 _OPTIMIZER, _REPLAY = "-optimizer", "-replay_buffer"
+_OFFLINE = "_offline_replay_buffer."
 _STEP = "global_step"
+_RUN = RunLayout("alf", "train/algorithm", _NAME.fullmatch)
 
 
 class Alf:
     """An ALF run or one of its steps, with the optimizer and replay-buffer files merged in.
 
     optimizer=false, replay_buffer=false and data_transformers=false leave those out, and ignore=PREFIX,… the keys of
-    any module that start so. Writing splits the state into ALF's three files again.
+    any module that start so. Writing splits the state into ALF's three files again. root=true makes the
+    destination a run's root, with the files in train/algorithm/.
 
     Example: ckport convert train/algorithm policy.safetensors --from 'alf optimizer=false replay_buffer=false'
     """
@@ -35,14 +40,17 @@ class Alf:
 
     def locate(self, source: Location) -> Location | None:
         match = _NAME.fullmatch(source.name)
-        return source.parent / match["main"] if match and source.exists() and match["main"] != source.name else None
+        if match is None or match["main"] == source.name or not source.exists():
+            return None
+        main = source.parent / match["main"]
+        return main if main.exists() else None  # a buffer alone is how ALF is given offline data
 
-    def steps(self, directory: Location) -> list[Step]:
-        if not any(map(_NAME.fullmatch, directory.names())):
-            directory = directory / "train" / "algorithm"
+    def steps(self, directory: Location, *, root: bool = False) -> list[Step]:
+        directory = _RUN.directory(directory, root)
         found: dict[str, list[Location]] = {}
         for match in filter(None, map(_NAME.fullmatch, directory.names())):
-            found.setdefault(match["step"], []).append(directory / match[0])
+            if (file := directory / match[0]).is_file():
+                found.setdefault(match["step"], []).append(file)
         steps = [
             Step(
                 None if key == "best" else int(key), files[0], tuple(files), "best" if key == "best" else None, "ckpt-"
@@ -65,7 +73,7 @@ class Alf:
         ignore: tuple[str, ...] = (),
     ) -> Checkpoint:
         root, names = base.to_nodes(), source.parent.names()
-        if not isinstance(root, Node):
+        if not isinstance(root, Node) or root.kind.is_sequence:
             raise Error("it is a torch file, but not ALF's dict of modules. Leave out --from.")
         wanted = {"": True, _OPTIMIZER: optimizer, _REPLAY: replay_buffer}
         is_split = any(f"{source.name}{side}" in names for side in (_OPTIMIZER, _REPLAY))
@@ -76,35 +84,40 @@ class Alf:
             note(
                 f"The files of single ranks, such as {ranks[0]}, were not read. Open each with --from torch.", loss=True
             )
-        prefixes = (*ignore, *["_data_transformer"] * (not data_transformers))
+        prefixes = ignore
+        if not data_transformers:
+            prefixes += ("_data_transformer",)
+        if not replay_buffer:
+            prefixes += (_OFFLINE,)
         for module in _modules(root).values():
             for key in [k for k, value in module.items() if not wanted[_side(k, value)] or str(k).startswith(prefixes)]:
                 del module[key]
         return Checkpoint.from_tree(root, metadata=dataclasses.replace(base.metadata, step=_step_in(root)))
 
-    def prepare(self, ckpt: Checkpoint, target: Location, step: int) -> Checkpoint:
-        root = ckpt.to_nodes()
-        if not isinstance(root, Node) or root.kind.is_sequence or not _modules(root):
+    def prepare(self, ckpt: Checkpoint, target: Location, step: int, *, root: bool = False) -> Checkpoint:
+        state = ckpt.to_nodes()
+        if not isinstance(state, Node) or state.kind.is_sequence or not _modules(state):
             raise Error("ALF wants a state dict under each module's name. Put it under one with -t 'nest algorithm'.")
-        if type(step) is not int:
+        if type(step) is not int or step.bit_length() > 63:
             raise Error(f"ALF's steps are whole numbers, not {step}. Pass step=N.")
-        if _step_in(root) != step:  # the trainer keeps it as a 0-d array
-            root[_STEP] = Tensor("int64", (), Data.of(step.to_bytes(8, "little", signed=True)))
-        return Checkpoint.from_tree(root, metadata=ckpt.metadata)
+        _RUN.note_if_misplaced(ckpt.metadata.source, target, root)
+        _drop_offline_buffer(state)
+        if (old := _step_in(state)) != step:  # the trainer keeps it as a 0-d array
+            note_if_relabelled(old, step)
+            state[_STEP] = Tensor("int64", (), Data.of(step.to_bytes(8, "little", signed=True)))
+        return Checkpoint.from_tree(state, metadata=ckpt.metadata)
 
-    def write(self, ckpt: Checkpoint, target: Location, step: int) -> Location:
-        root = ckpt.to_nodes()
-        if (target.destination / "train" / "algorithm").is_dir():
-            target = target / "train" / "algorithm"
+    def write(self, ckpt: Checkpoint, target: Location, step: int, *, root: bool = False) -> Location:
+        state, directory = ckpt.to_nodes(), _RUN.directory(target, root)
         for side in (_OPTIMIZER, _REPLAY, ""):
-            part = Node(root.kind, root if side == "" else {})
-            for name, module in _modules(root).items():
+            part = Node(state.kind, state if side == "" else {})
+            for name, module in _modules(state).items():
                 own = {key: value for key, value in module.items() if _side(key, value) == side}
                 part[name] = Node(module.kind, own) if side == "" else own
-            write_torch(Checkpoint.from_tree(part), target / f"ckpt-{step}{side}")
-            with (target / f"ckpt-structure{side}.json").create(replace=True) as out:
+            write_torch(Checkpoint.from_tree(part), directory / f"ckpt-{step}{side}")
+            with (directory / f"ckpt-structure{side}.json").create(replace=True) as out:
                 out.write(json.dumps(_skeleton(part), indent=4).encode())
-        return target / f"ckpt-{step}"
+        return directory / f"ckpt-{step}"
 
 
 def _is_torch(file: Location) -> bool:
@@ -114,8 +127,12 @@ def _is_torch(file: Location) -> bool:
         return False
 
 
+def _is_module(value: object) -> TypeGuard[Node]:
+    return isinstance(value, Node) and value.kind.base == "dict"
+
+
 def _modules(root: Node) -> dict[Any, Node]:
-    return {name: value for name, value in root.items() if isinstance(value, Node) and value.kind.base == "dict"}
+    return {name: value for name, value in root.items() if _is_module(value)}
 
 
 def _side(key: object, value: object) -> str:
@@ -125,14 +142,29 @@ def _side(key: object, value: object) -> str:
     return _REPLAY if str(key).startswith("_replay_buffer.") else ""
 
 
+def _drop_offline_buffer(root: Node) -> None:
+    """ALF fills it from `offline_buffer_dir` at each start, and so has none of its files keep it."""
+    for name, module in _modules(root).items():
+        for key in [key for key in module if str(key).startswith(_OFFLINE)]:
+            del module[key]
+            note(f"The keys {_OFFLINE}* of '{name}' were left out, as ALF leaves them out when it saves.", loss=True)
+
+
 def _merge(root: Node, file: Location, side: str, context: Context) -> None:
     if not file.exists():
         raise Damaged(f"{file} is missing. To do without it, pass --from 'alf {side[1:]}=false'.")
     try:
-        for name, module in read_torch(file.decompressed.data(), context.registry).to_nodes().items():
-            root.setdefault(name, Node()).update(module)
+        part = read_torch(file.decompressed.data(), context.registry).to_nodes()
     except Damaged as error:
         raise Damaged(f"in {file}, {error}") from error
+    if not isinstance(part, Node) or part.kind.is_sequence:
+        raise Damaged(f"{file} is not a dict of modules")
+    for name, entries in part.items():
+        module = root.setdefault(name, Node()) if _is_module(entries) else None
+        if _is_module(module):
+            module.update(entries)
+        else:
+            note(f"'{name}' of {file} was left out, because it is no module's state.", loss=True)
 
 
 def _step_in(root: Node) -> int | None:

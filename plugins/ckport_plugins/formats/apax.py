@@ -2,6 +2,7 @@
 
 The tree is `{model: {step, params, opt_state}, epoch}`. A step is Flax's `checkpoint_N/` in apax 0.3 and 0.7, and a
 CheckpointManager's `N/default/` in 0.14. Neither kind of apax loads the other's steps or its configuration.
+apax predicts with the newest step of `best/`, and resumes training from that of `latest/`.
 """
 
 import copy
@@ -27,8 +28,9 @@ class Apax:
     """An apax model directory. It opens at the newest step of best/, or with --step latest, of latest/.
 
     Writing adds a step to best/, and config.yaml with the directory, experiment name and ensemble size of the result.
-    config=FILE gives that file if the source has none. layout=flax is for apax 0.3 and 0.7, and layout=manager for
-    0.14; the default is the source's.
+    A step that was read from latest/, or any with latest=true, goes to latest/ too, where training resumes.
+    config=FILE gives the configuration if the source has none. layout=flax is for apax 0.3 and 0.7, and layout=manager
+    for 0.14; the default is the source's.
 
     Example: ckport convert models/a models/both --to apax -t 'stack models/b'
     """
@@ -70,42 +72,90 @@ class Apax:
         step: int | float,
         config: Location | None = None,
         layout: Literal["flax", "manager"] | None = None,
+        latest: bool | None = None,
     ) -> Checkpoint:
         if not isinstance(step, int) or step < 0:
             raise Error(f"apax finds only whole steps from 0 up, not {step}. Pass --to 'apax step=N'.")
         ckpt = _ORBAX.prepare(_as_training_state(ckpt), target)
-        best = [each for each in self.steps(target) if each.label == "best"]
-        if best and (best[0].number or 0) > step:
-            note(f"apax goes on loading {best[0].location}, which is a later step than {step}.")
+        present = self.steps(target)
+        best = [each for each in present if each.label == "best"]
         if layout is None and best:
             layout = "flax" if best[0].location.name.startswith("checkpoint_") else "manager"
         chosen = f"apax {layout}" if layout else ckpt.metadata.layout
         text = _config_text(ckpt, target, config)
         if text is None:
             note(f"There is no {_CONFIG}, from which apax builds the model. Give one with --to 'apax config=FILE'.")
-        return ckpt.with_metadata(
+        ckpt = ckpt.with_metadata(
             layout=chosen if chosen in _PREFIXES else "apax manager",
             companions={} if text is None else {_CONFIG: Data.of(_fitted(text, target, _members(ckpt)))},
         )
+        runs = _runs_to_write(ckpt, target, step, latest)
+        for run in runs:
+            newest = next((each for each in present if each.label == run), None)
+            if newest is not None and (newest.number or 0) > step:
+                note(f"apax goes on loading {newest.location}, which is a later step than {step}.")
+        if type(epoch := ckpt.get(("epoch",))) is int and epoch != step:
+            note(f"Step {epoch} was relabelled as step {step}, but apax counts on from its epoch, which stays {epoch}.")
+        if "latest" not in runs and latest is not False:
+            _note_why_not_resumed(ckpt, target, step, latest)
+        return ckpt
 
-    def write(self, ckpt: Checkpoint, target: Location, *, step: int) -> Location:
+    def write(self, ckpt: Checkpoint, target: Location, *, step: int, latest: bool | None = None) -> Location:
         if (config := ckpt.metadata.companions.get(_CONFIG)) is not None:
             there = target.destination / _CONFIG
             with (target / _CONFIG).create(replace=there.is_file() and there.read() == config.read()) as out:
                 out.write(config)
-        place = _place(ckpt, target, step)
-        return write_checkpoint(ckpt, place, as_step=place.name == str(step))
+        for run in _runs_to_write(ckpt, target.destination, step, latest):
+            place = _place(ckpt, target / run, step)
+            commit = write_checkpoint(ckpt, place, as_step=place.name == str(step))
+        return commit
 
     def read_back(self, ckpt: Checkpoint, target: Location, *, step: int) -> Checkpoint:
-        return _ORBAX.read_back(ckpt, _place(ckpt, target, step))
+        return _ORBAX.read_back(ckpt, _place(ckpt, target / "best", step))
 
 
 def _config_of(step: Location) -> Location:
     return step.parent.parent / _CONFIG
 
 
-def _place(ckpt: Checkpoint, model: Location, step: int) -> Location:
-    return model / "best" / f"{_PREFIXES[str(ckpt.metadata.layout)]}{step}"
+def _place(ckpt: Checkpoint, run: Location, step: int) -> Location:
+    return run / f"{_PREFIXES[str(ckpt.metadata.layout)]}{step}"
+
+
+def _runs_to_write(ckpt: Checkpoint, model: Location, step: int, latest: bool | None) -> tuple[str, ...]:
+    is_resumed = _wants_latest(ckpt, latest) and _can_resume(ckpt) and not _is_taken(ckpt, model, step)
+    return ("latest", "best") if is_resumed else ("best",)
+
+
+def _wants_latest(ckpt: Checkpoint, latest: bool | None) -> bool:
+    source = ckpt.metadata.source
+    return source is not None and source.parent.name == "latest" if latest is None else latest
+
+
+def _can_resume(ckpt: Checkpoint) -> bool:
+    """apax restores into a whole training state, and stops at a step in latest/ that has less."""
+    return "epoch" in ckpt.children() and {"step", "opt_state"} <= set(ckpt.children(("model",)))
+
+
+def _is_taken(ckpt: Checkpoint, model: Location, step: int) -> bool:
+    """Only best/ is cleared for a new step. In latest/, an OCDBT store would stay and hide the new arrays."""
+    return any(name.endswith("manifest.ocdbt") for name in _place(ckpt, model / "latest", step).walk())
+
+
+def _note_why_not_resumed(ckpt: Checkpoint, model: Location, step: int, latest: bool | None) -> None:
+    is_wanted = _wants_latest(ckpt, latest)
+    if is_wanted and not _can_resume(ckpt):
+        note(
+            "Nothing was written to latest/, because training resumes only from epoch, model/step and model/opt_state."
+        )
+    elif is_wanted:
+        place = _place(ckpt, model / "latest", step)
+        note(f"{place} stays as it is, and training resumes from that. To resume from the result, write a new model.")
+    elif _can_resume(ckpt) and not (model / "latest").exists():
+        note(
+            "apax resumes training only from latest/. Without it, it starts anew and prunes this step. "
+            "To train on, pass --step latest or --to 'apax latest=true'."
+        )
 
 
 def _fits(ckpt: Checkpoint) -> bool:
@@ -151,7 +201,7 @@ def _parse(text: bytes) -> dict[str, Any]:
 
     try:
         config = yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:  # as for `!!bool x`
         cause = " ".join(str(error).split())
         raise Error(f"{_CONFIG} is not valid YAML ({cause}). Mend it, or pass config=FILE.") from error
     if not isinstance(config, dict) or not all(isinstance(config.get(key, {}), dict) for key in ("data", "model")):

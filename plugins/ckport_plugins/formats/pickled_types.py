@@ -34,7 +34,8 @@ _MAPPINGS = (
 )
 _OBJECTS = (
     "trax.history.History trax.supervised.history.History trax.shapes.ShapeDtype "
-    "tensor2tensor.envs.trajectory.Trajectory"
+    "tensor2tensor.envs.trajectory.Trajectory "
+    "dopamine.replay_memory.sum_tree.SumTree dopamine.tf.replay_memory.sum_tree.SumTree"
 )
 # A namedtuple's fields, by the modules that have held it.
 _NAMEDTUPLES = {

@@ -10,6 +10,7 @@ from ckport import Checkpoint, Context, Damaged, Error, Kind, Location, Node, St
 from .pickle import Pickle, Protocol, read_pickle, registered_only, write_pickle
 
 _GLANCE = 16  # files to look at when sniffing
+_POLICY = re.compile(r"model(-\d{6,})?\.pkl(\.gz)?")
 
 
 class Trajectories:
@@ -24,6 +25,8 @@ class Trajectories:
     holds = dataclasses.replace(Pickle.holds, record=False, directory=True)
 
     def sniff(self, source: Location) -> bool:
+        if any(_POLICY.fullmatch(name) and not _is_shard(source / name) for name in source.names()):
+            return False  # a run, which may keep its dumps in a subdirectory
         return any(_is_shard(source / name) for name in islice(source.walk(), _GLANCE) if name.endswith(".pkl"))
 
     def files(self, source: Location) -> list[Location]:
@@ -65,10 +68,10 @@ class Trajectories:
 
     def prepare(self, ckpt: Checkpoint, target: Location, context: Context, step: int | None) -> Checkpoint:
         root = ckpt.to_nodes()
-        is_list = isinstance(root, Node) and root.kind.is_sequence
+        is_list = not isinstance(root, Node) or root.kind.is_sequence
         try:
             shards = {"": _trajectories(root)} if is_list else {str(k): _trajectories(v) for k, v in root.items()}
-        except (Damaged, AttributeError):
+        except Damaged:
             raise Error("the tree is neither a list of trajectories nor such lists by shard.") from None
         if step is not None or is_list:
             if type(epoch := ckpt.metadata.step) is not int:
@@ -98,9 +101,14 @@ def _is_shard(file: Location) -> bool:
 
 def _trajectories(shard: Any) -> list[Any]:
     is_list = isinstance(shard, Node) and shard.kind.is_sequence
-    if not is_list or not all(isinstance(each, Node) and "_time_steps" in each for each in shard.values()):
+    if not is_list or not all(map(_is_trajectory, shard.values())):
         raise Damaged("it is not a list of trajectories")
     return list(shard.values())
+
+
+def _is_trajectory(value: Any) -> bool:
+    steps = value.get("_time_steps") if isinstance(value, Node) else None
+    return isinstance(steps, Node) and all(isinstance(step, Node) for step in steps.values())
 
 
 def _has_action(trajectory: Node) -> bool:

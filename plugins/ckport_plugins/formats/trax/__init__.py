@@ -2,13 +2,15 @@
 
 import dataclasses
 import re
-from typing import get_args
+from typing import cast
 
 from ckport import Checkpoint, Context, Damaged, Error, Location, Step, note
 
 from ..pickle import Pickle, Protocol, read_pickle, registered_only
+from ..resuming import note_if_relabelled
 from . import files, layouts
 from .layouts import Layout
+from .obstacles import obstacles
 
 _NAME = re.compile(r"model(?:_(?P<kept>\d+)|-(?P<epoch>\d{6,}))?\.pkl(\.gz)?")
 _BEST = re.compile(r"(lowest|highest)_.*\.pkl\.gz")
@@ -56,28 +58,34 @@ class Trax:
     def prepare(
         self, ckpt: Checkpoint, target: Location, context: Context, step: int | None, *, layout: Layout | None = None
     ) -> Checkpoint:
-        shape, was = layouts.shape_of(ckpt), ckpt.metadata.layout
-        if layout is None and shape == "flat" and was in get_args(Layout) and was in layouts.FLAT:
-            layout = was  # type: ignore[assignment]
-        layout = layout or shape or ("dict" if step is not None or target.wants_directory else None)
-        if layout is None:
-            note("The tree is no Trax training state, and was pickled as it is. Pass layout= to make it one.")
-        else:
-            ckpt = layouts.rearrange(ckpt, layout)
         if step is not None and (type(step) is not int or step < 0):
             raise Error(f"Trax's steps are whole numbers from 0, not {step}. Pass step=N.")
-        if step is not None and (path := layouts.step_path(layout)) and layouts.step_of(ckpt) != step:
-            ckpt = ckpt.graft(path, Checkpoint.from_tree(step))
-        files.refuse_unwritable(ckpt, layout)
-        return registered_only(ckpt, context.registry).with_metadata(layout=layout)
+        was, is_chosen = _layout_of(ckpt), layout is not None
+        layout = layout or was or ("dict" if step is not None or target.wants_directory else None)
+        if layout is None:
+            note("The tree is no Trax training state, and was pickled as it is. Pass layout= to make it one.")
+            return registered_only(ckpt, context.registry).with_metadata(layout=None)
+        result = layouts.rearrange(ckpt, layout)
+        # Unasked, a Trainer's state stays one, and the Trainer knows no pairs.
+        if layout == "flat" and (is_chosen or "slots_per_task" in result.children()):
+            result = layouts.with_bfloat16_pairs(result)
+        if step is not None:
+            note_if_relabelled(_epoch_of(ckpt) if was in layouts.PPO else layouts.step_of(ckpt), step)
+            if (path := layouts.step_path(layout)) and layouts.step_of(result) != step:
+                result = result.graft(path, Checkpoint.from_tree(step))
+        files.refuse_unwritable(result, layout)
+        for obstacle in obstacles(ckpt, was, result, layout):
+            note(obstacle)
+        if not _is_run(target, step):
+            _note_if_misnamed(target, layout)
+        return registered_only(result, context.registry).with_metadata(layout=layout)
 
     def write(
         self, ckpt: Checkpoint, target: Location, context: Context, step: int | None = None, *, protocol: Protocol = 4
     ) -> Location:
         layout, registry = ckpt.metadata.layout, context.registry
-        is_file = target.name.lower().endswith((".pkl", ".pkl.gz")) or target.destination.is_file()
         main = target
-        if target.wants_directory or (step is not None and not is_file):
+        if _is_run(target, step):
             if layout in layouts.PPO and type(ckpt.metadata.step) is not int:
                 raise Error("PPO names its files by epoch, and the source has none. Pass step=N.")
             ending = ".pkl.gz" if layout in layouts.FLAT else ".pkl"
@@ -94,6 +102,31 @@ class Trax:
         is_kept = latest is not None and _kept_copy(main.destination, latest).exists()
         files.scatter(ckpt, main, registry, protocol, replace=is_kept)
         return main
+
+
+def _layout_of(ckpt: Checkpoint) -> Layout | None:
+    """With its side files read in, only the metadata tells one flat layout from another."""
+    shape, read_as = layouts.shape_of(ckpt), ckpt.metadata.layout
+    return cast(Layout, read_as) if shape == "flat" and read_as in layouts.FLAT else shape
+
+
+def _epoch_of(ckpt: Checkpoint) -> int | None:
+    source = ckpt.metadata.source
+    match = None if source is None else _NAME.fullmatch(source.name)
+    return int(match["epoch"]) if match and match["epoch"] else None
+
+
+def _is_run(target: Location, step: int | None) -> bool:
+    is_file = target.name.lower().endswith((".pkl", ".pkl.gz")) or target.destination.is_file()
+    return target.wants_directory or (step is not None and not is_file)
+
+
+def _note_if_misnamed(file: Location, layout: Layout) -> None:
+    """The name decides whether the file is gzipped, and Trax tries only what its version writes."""
+    wants_gzip = layout in layouts.FLAT
+    if file.name.lower().endswith(".gz") != wants_gzip:
+        how, ending = ("gzipped", ".pkl.gz") if wants_gzip else ("uncompressed", ".pkl")
+        note(f"Trax loads layout={layout} only {how}, so not from {file.name}. End the name in {ending}.")
 
 
 def _kept_copy(main: Location, step: int) -> Location:

@@ -23,7 +23,10 @@ def stem_of(name: str) -> str:
 
 
 def side_files(main: Location, names: list[str]) -> list[Location]:
-    own = rf"{re.escape(stem_of(main.name))}\.(weights|opt_slots\d+)\.npy\.gz|{re.escape(main.name)}\.shard\d+"
+    stem, own = stem_of(main.name), rf"{re.escape(main.name)}\.shard\d+"
+    gzipped = f"{stem}.pkl.gz"
+    if main.name == gzipped or gzipped not in names:  # an older model.pkl may lie beside the sidecars' owner
+        own += rf"|{re.escape(stem)}\.(weights|opt_slots\d+)\.npy\.gz"
     return [main.parent / name for name in names if re.fullmatch(own, name)]
 
 
@@ -31,6 +34,8 @@ def gather(main: Location, base: Checkpoint, registry: Registry, slots: bool) ->
     """A flat checkpoint with its side files read in and bfloat16 restored."""
     root, stem, layout = base.to_nodes(), stem_of(main.name), "flat"
     stamp, count = root.get("version_timestamp"), root[_WEIGHTS]
+    if type(count) is int and count < 0:
+        raise Damaged(f"its {_WEIGHTS} is {count}, which is neither a number of shards nor a gzip level")
     if type(count) is int and stamp == PAIRS:
         shards = (_read_shard(main.parent / f"{main.name}.shard{index}", registry) for index in range(count))
         root[_WEIGHTS], layout = [each for shard in shards for each in shard.values()], "shards"
@@ -39,7 +44,8 @@ def gather(main: Location, base: Checkpoint, registry: Registry, slots: bool) ->
     if not slots:
         root.pop(_SLOTS, None)
     elif type(root.get(_SLOTS)) is int:
-        tasks = sum(".opt_slots" in file.name for file in side_files(main, main.parent.names()))
+        sidecar = re.compile(rf"{re.escape(stem)}\.opt_slots\d+\.npy\.gz")
+        tasks = len(list(filter(sidecar.fullmatch, main.parent.names())))
         if not tasks:
             raise Damaged(
                 f"{stem}.opt_slots0.npy.gz is missing. For the weights alone, pass --from 'trax slots=false'."
@@ -50,11 +56,14 @@ def gather(main: Location, base: Checkpoint, registry: Registry, slots: bool) ->
     return Checkpoint.from_tree(root, metadata=base.metadata), layout  # type: ignore[return-value]
 
 
-def _read_shard(file: Location, registry: Registry) -> Any:
+def _read_shard(file: Location, registry: Registry) -> Node:
     try:
-        return read_pickle(file.decompressed.data(), registry).to_nodes()
+        shard = read_pickle(file.decompressed.data(), registry).to_nodes()
     except Damaged as error:
         raise Damaged(f"in {file}, {error}") from error
+    if not isinstance(shard, Node) or not shard.kind.is_sequence:
+        raise Damaged(f"{file} is not a list of weights")
+    return shard
 
 
 def _read_sidecar(file: Location) -> Iterator[Tensor]:
@@ -62,8 +71,13 @@ def _read_sidecar(file: Location) -> Iterator[Tensor]:
     if file.decompressed is file:
         raise Damaged(f"{file} is not a gzip file")
     while rest.size:
-        header = Header.of(rest)
-        yield header.value(rest.slice(len(header.text), header.end))
+        try:
+            header = Header.of(rest)
+            if header.element is None:
+                raise Damaged("an array holds objects, where Trax writes only numbers")
+            yield header.value(rest.slice(len(header.text), header.end))
+        except Damaged as error:
+            raise Damaged(f"in {file}, {error}") from error
         rest = rest.slice(header.end)
 
 
@@ -105,8 +119,10 @@ def scatter(ckpt: Checkpoint, main: Location, registry: Registry, protocol: Prot
         return _GZIP_LEVEL
 
     if isinstance(root, Node):
-        for key in root.keys() & {_WEIGHTS, _SLOTS}:
-            root[key] = _to_bits(root[key], root.get("version_timestamp"))
+        stamp = root.get("version_timestamp")
+        encoded = {_WEIGHTS} if stamp == PAIRS else {_WEIGHTS, _SLOTS}  # 1.3.7 takes its slots as they are
+        for key in root.keys() & encoded:
+            root[key] = _to_bits(root[key], stamp)
     if layout == "shards":
         write(root[_WEIGHTS], main.parent / f"{main.name}.shard0", compress=False)
         root[_WEIGHTS] = 1

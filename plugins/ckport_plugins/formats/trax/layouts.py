@@ -69,8 +69,8 @@ def rearrange(ckpt: Checkpoint, layout: Layout) -> Checkpoint:
     shape, root = shape_of(ckpt), ckpt.to_nodes()
     if shape == "flat" and layout not in FLAT:
         raise Error(f"flat weights cannot become layout={layout}: only the model's code knows their nesting.")
-    if shape is None:
-        note("The tree was written as a model's weights, with no optimizer state.")
+    if shape == "flat":
+        _check_flat(root)
     if shape != layout and shape != "flat":
         root = _compose(_decompose(root, shape, ckpt.metadata.step or 0), layout)
     if layout == "sidecars":
@@ -78,6 +78,21 @@ def rearrange(ckpt: Checkpoint, layout: Layout) -> Checkpoint:
     elif layout == "shards":
         root["version_timestamp"] = PAIRS
     return Checkpoint.from_tree(root, metadata=ckpt.metadata)
+
+
+def _check_flat(root: Node) -> None:
+    for key in ("flat_weights", "slots_per_task"):
+        if key in root and not isinstance(root[key], Node):
+            raise Error(f"'{key}' is no list, as when it stands for side files. Read the source with --from trax.")
+
+
+def with_bfloat16_pairs(ckpt: Checkpoint) -> Checkpoint:
+    """A flat state stamped as 1.3.7's, the one version whose Loop has bfloat16 weights in the pickle itself."""
+    has_bfloat16 = any(path[0] == "flat_weights" and each.dtype == "bfloat16" for path, each in ckpt.tensors.items())
+    if not has_bfloat16 or ckpt.get(("version_timestamp",)) in (None, PAIRS):
+        return ckpt
+    note("The bfloat16 weights were written as the Loop of Trax 1.3.7 has them. For a later one, pass layout=sidecars.")
+    return ckpt.replace({**ckpt, ("version_timestamp",): PAIRS})
 
 
 def _decompose(root: Any, shape: Layout | None, step: float) -> _State:
@@ -108,7 +123,7 @@ def _ends_in_loss(pair: Any) -> bool:
 
 def _compose(it: _State, layout: Layout) -> dict[Any, Any] | tuple[Any, ...]:
     module = "trax.supervised.history" if layout in FLAT else "trax.history"
-    history = Node(Kind("object", f"{module}.History"), it.history or {"_values": {}})
+    history = Node(Kind("object", f"{module}.History"), _history_fields(it.history))
     params, (loss_weights, loss_state) = it.opt_params or {}, it.loss or ((), ())
     if layout == "ppo3" and leaves(it.history):
         note("The history has no place in layout=ppo3, and was left out.", loss=True)
@@ -120,7 +135,6 @@ def _compose(it: _State, layout: Layout) -> dict[Any, Any] | tuple[Any, ...]:
     if layout == "dict":
         weights = {"step": it.step, "weights": it.weights, "loss_weights": loss_weights}
         return {**weights, **shared, "state": it.state, "loss_state": loss_state, "version_timestamp": "Jan-13-2020"}
-    note("Flat files hold the model's input_signature, which the source lacks. Pass it to Trax when you load.")
     flat = {"step": it.step, "flat_weights": leaves(it.weights), "flat_state": leaves(it.state)}
     return {**flat, **shared, "input_signature": None, "version_timestamp": "Jun-18-2020"}
 
@@ -128,9 +142,15 @@ def _compose(it: _State, layout: Layout) -> dict[Any, Any] | tuple[Any, ...]:
 def _for_loop(root: dict[Any, Any]) -> dict[Any, Any]:
     """What the Loop of 1.3.8 expects: a flat list of slots for each task, and the history as a dict."""
     tasks = root["slots_per_task"].values() if "slots_per_task" in root else [root.pop("slots", ())]
-    history = dict(root.get("history") or {"_values": {}})
+    history = _history_fields(root.get("history"))
     changes = {"slots_per_task": [leaves(slots) for slots in tasks], "history": history, "version_timestamp": SIDECARS}
     return {**root, "flat_weights": leaves(root["flat_weights"]), **changes}
+
+
+def _history_fields(history: Any) -> dict[Any, Any]:
+    if history is not None and not isinstance(history, dict):
+        raise Error(f"its history is {history!r}, where Trax has a History. Drop it with -t.")
+    return dict(history or {"_values": {}})
 
 
 def leaves(tree: Any) -> list[Any]:
