@@ -44,6 +44,12 @@ def cli(capsys):
 
 
 @pytest.fixture
+def here(tmp_path, monkeypatch):
+    """Runs the test in an empty directory."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
 def case(tmp_path):
     """Gives a copy of a corpus case that a test may change."""
     return lambda name: shutil.copytree(CORPUS / name, tmp_path / name.replace("/", "-"))

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+import ckport
+
 ROOT = Path(__file__).resolve().parent.parent
 CORPUS = ROOT / "tests" / "corpus"
 
@@ -18,6 +20,11 @@ def bits(array):
 
 def floats(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def filled(place, value=1, format=None, names="abc", **options):
+    """Save a small checkpoint whose tensors are full of `value`."""
+    return ckport.save({name: np.full((4, 4), value, "f4") for name in names}, place, format=format, **options)
 
 
 def snapshot(directory):

@@ -12,7 +12,8 @@ from ._pipeline.context import Context
 from ._pipeline.converting import Conversion, Reading, finish
 from ._pipeline.opening import Source
 from ._pipeline.report import Report
-from ._pipeline.runs import Choice, Number
+from ._pipeline.runs import Choice
+from ._pipeline.series import Number
 from ._pipeline.transforming import Transform
 from ._pipeline.writing import Plan, Policy
 from ._plugins.registry import Registry

@@ -22,7 +22,7 @@ def source(tmp_path):
 def test_inspect_folds_repeats_and_gives_totals(cli, source):
     lines = [" ".join(line.split()) for line in cli("inspect", source).out.splitlines()]
     assert lines[1:] == [
-        *("blocks/", "0/", "w float32[2, 3] 24 B", "... 11 more like 0", "epoch 3", "loss nan", "e empty dict"),
+        *("blocks/", "{0..11}/", "w float32[2, 3] 24 B", "epoch 3", "loss nan", "e empty dict"),
         "12 tensors, 72 elements, 288 B",
     ]
     assert cli("inspect", source, "--all").out.count("float32") == 12

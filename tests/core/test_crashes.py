@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -313,3 +314,22 @@ def test_a_source_that_changes_while_it_is_read_is_an_error(tmp_path, change):
     with pytest.raises(Error, match=r"in\.safetensors changed while it was being read"):
         ckport.convert(source, tmp_path / "out.npz", transforms=[meddle])
     assert os.listdir(tmp_path) == ["in.safetensors"]
+
+
+@pytest.mark.parametrize("set_aside", [os.rename, lambda old, new: shutil.copytree(old, new, symlinks=True)])
+@pytest.mark.parametrize("writer", ["shards", "orbax"])
+def test_recovery_leaves_whole_a_copy_that_was_set_aside(tmp_path, monkeypatch, writer, set_aside):
+    monkeypatch.setattr(os, "fsync", lambda fd: None)
+    trial = Trial(tmp_path, writer, "force")
+    (trial.start / trial.name / "README").write_text("so that the directory cannot be swapped whole")
+    work = trial.copy(trial.start, tmp_path / "work")
+    with before_each_call(lambda number: trial.copy(work, tmp_path / f"killed/{number}")):
+        trial.write(work)
+    linked = [each for each in (tmp_path / "killed").iterdir() if any(map(Path.is_symlink, each.glob("out*/**/*")))]
+    assert len(linked) > 3
+    for killed in sorted(linked)[::3]:
+        set_aside(killed / trial.name, killed / "backup")
+        kept = content(killed / "backup")
+        trial.write(killed, again=True)
+        assert content(killed / "backup") == kept
+        assert not [path for path in killed.rglob("*") if path.is_symlink() or path.name.startswith(".ckport")]

@@ -1,6 +1,7 @@
 """The kit can fail: each broken plugin is caught, with a message that says what to mend."""
 
 import json
+import os
 import random
 import types
 
@@ -76,6 +77,33 @@ class StampsTheFile(Sound):
             out.write(random.randbytes(8))
 
 
+class IgnoresTheRest(Sound):
+    def tensor(self, source, offset, dtype, shape):
+        found = super().tensor(source, offset, dtype, shape)
+        return Tensor(dtype, shape, Data.later(found.nbytes, lambda: found.data))
+
+
+class DoesWithoutAFile(Sound):
+    def write(self, ckpt, target):
+        super().write(ckpt.replace(dict(list(ckpt.items())[1:])), target.parent / "more.blob")
+        super().write(ckpt.replace(dict(list(ckpt.items())[:1])), target)
+
+    def read(self, source):
+        more = source.parent / "more.blob"
+        return Checkpoint({**super().read(source), **(super().read(more) if more.exists() else {})})
+
+
+class UsesTheDisk(Sound):
+    def read(self, source):
+        os.stat(str(source))
+        return super().read(source)
+
+
+class NamesByDirectory(Sound):
+    def read(self, source):
+        return super().read(source).map_paths(lambda path: (source.parent.name, *path))
+
+
 def plugin(add):
     return types.SimpleNamespace(ckport_register=ckport.hookimpl(lambda registry: add(registry)))
 
@@ -98,11 +126,42 @@ TestSound = contract(Sound)
         (PadsACutFile, "test_a_cut_file_is_an_error_or_the_right_data", "ckport.Damaged"),
         (HoldsWholeTensors, "test_writes_in_constant_memory", "write_tensor"),
         (StampsTheFile, "test_writes_the_same_bytes_each_time", "random names"),
+        (IgnoresTheRest, "test_leaves_out_nothing_in_silence", "second checkpoint.*loss=True"),
+        (DoesWithoutAFile, "test_a_missing_file_is_an_error_or_the_right_data", "without more.blob.*partial"),
     ],
 )
 def test_a_broken_format_is_caught(tmp_path, cls, test, advice):
     with pytest.raises(AssertionError, match=advice):
         getattr(contract(cls)(), test)(tmp_path)
+
+
+def reading_contract(cls):
+    """The contract of a format that only reads, whose files another plugin writes."""
+
+    class Contract(FormatContract):
+        format = "blob"
+        plugins = (plugin(lambda registry: registry.add_format("blob", cls, suffixes=[".blob"], writes=False)),)
+
+        def write(self, ckpt, target):
+            ckport.save(ckpt, target, registry=ckport.Registry(contract(Sound).plugins))
+
+    return Contract
+
+
+TestSoundReader = reading_contract(Sound)
+
+
+@pytest.mark.parametrize(
+    ("cls", "test", "advice"),
+    [
+        (ReadsEagerly, "test_writes_in_constant_memory", "reading held"),
+        (NamesByDirectory, "test_writes_the_same_bytes_each_time", "two copies"),
+        (UsesTheDisk, "test_works_on_a_url", "through `Location`"),
+    ],
+)
+def test_a_broken_format_that_only_reads_is_caught(tmp_path, cls, test, advice):
+    with pytest.raises(AssertionError, match=advice):
+        getattr(reading_contract(cls)(), test)(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`like` lists all that does not fit, forgives what formats do to containers, and returns the template's classes."""
 
 import dataclasses
+import pickle
 from collections import OrderedDict, defaultdict, namedtuple
 from types import MappingProxyType
 
@@ -141,3 +142,24 @@ def test_arrays_share_memory_only_where_the_template_does(load):
     assert bits(apart[0]) == bits(apart[1]) == bits(w) and not np.shares_memory(*apart)
     assert np.shares_memory(*load([w, w], [w, w], "safetensors"))
     assert bits(load([w, -w], [w, w], "safetensors")[1]) == bits(-w)
+
+
+def test_a_result_is_written_in_the_shape_of_an_nnx_template(tmp_path):
+    import orbax.checkpoint as ocp
+    from flax import nnx
+
+    state = nnx.state(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
+    ckport.save({"kernel": np.ones((2, 3), "f4"), "bias": np.ones(3, "f4")}, tmp_path / "in.npz")
+    ckport.convert(tmp_path / "in.npz", tmp_path / "run", dst_format="orbax step=0", like=state, strict=True)
+    restored = ocp.CheckpointManager(tmp_path / "run").restore(0, args=ocp.args.StandardRestore(state))
+    assert restored["kernel"][...].sum() == 6
+
+
+def test_what_a_template_forgives_is_written_as_it_has_it(tmp_path):
+    w = np.ones(2, "f4")
+    ckport.save({"layers": {"0": w, "1": w + 1}, "step": 3, "spare": None}, tmp_path / "in.pkl")
+    template = {"layers": [w, w + 0], "step": np.int32(0), "state": ()}
+    ckport.convert(tmp_path / "in.pkl", tmp_path / "out.pkl", like=template)
+    found = pickle.loads((tmp_path / "out.pkl").read_bytes())
+    assert (found.keys(), type(found["layers"]), found["state"]) == (template.keys(), list, ())
+    assert (found["step"].dtype, found["step"], found["layers"][1][0]) == ("int32", 3, 2)

@@ -81,3 +81,13 @@ def test_a_web_server_is_not_written_to(tmp_path):
     with serving(tmp_path) as web, pytest.raises(ckport.Error, match="can only be read"):
         ckport.save(TREE, f"{web.url}/x.npz")
     assert {each.method for each in web.log} <= {"GET"}
+
+
+def test_a_redirect_to_another_server_takes_no_option_along(tmp_path):
+    ckport.save(TREE, tmp_path / "x.safetensors")
+    options = {"headers": {"X-Api-Key": "secret"}, "client_kwargs": {"headers": {"X-Token": "secret"}}}
+    with serving(tmp_path) as front, serving(tmp_path) as mirror:
+        front.answer = lambda request, body: (302, {"Location": mirror.url + request.path}, b"")
+        assert same(ckport.load(ckport.Location(f"{front.url}/x.safetensors", options)))
+    assert all(each.headers["X-Api-Key"] == each.headers["X-Token"] == "secret" for each in front.log)
+    assert mirror.log and not [each for each in mirror.log if "secret" in str(each.headers)]

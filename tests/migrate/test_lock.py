@@ -33,7 +33,8 @@ def test_the_lock_has_the_digests_of_inputs_and_outputs_and_the_recipe(archive):
 
     lock = json.loads(archive.lock)
     recipe = {"src": "old/b.npz", "transforms": ["cast float16"]}
-    assert lock["results"][B] == {"inputs": print_of("old/b.npz"), "outputs": print_of(B), "recipe": recipe}
+    files = {"inputs": print_of("old/b.npz"), "outputs": print_of(B)}
+    assert lock["results"][B] == {**files, "readers": {"old/b.npz": "npz"}, "recipe": recipe}
     assert archive.lock == json.dumps(lock, indent=2, sort_keys=True) + "\n"
 
 

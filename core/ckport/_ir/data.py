@@ -33,6 +33,7 @@ class Access(IntEnum):
 
 class File(Protocol):
     stride: int  # the best size for one read
+    reach: int  # the end of the furthest range that has been read, or cut out for later
 
     def pread(self, offset: int, size: int) -> bytes:
         """Exactly `size` bytes, from any thread."""
@@ -182,9 +183,11 @@ class Range(Data):
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         size = self.size if stop is None and not start else self._bound(start, stop) - start
+        self._reach(start + size)
         return self._file.pread(self._offset + start, size) if size else b""
 
     def _chunks(self, start: int, stop: int) -> Iterator[bytes]:
+        self._reach(stop)
         for at in range(start, stop, self._file.stride):
             yield self._file.pread(self._offset + at, min(self._file.stride, stop - at))
 
@@ -193,8 +196,14 @@ class Range(Data):
         if direct is None or not direct(self._offset + start, out):
             super()._fill(start, stop, out)
 
-    def _slice(self, start: int, stop: int) -> Data:
-        return Range(self._file, self._offset + start, stop - start)
+    def slice(self, start: int, stop: int | None = None) -> Data:
+        stop = self._bound(start, stop)
+        self._reach(stop)
+        return self if stop - start == self.size else Range(self._file, self._offset + start, stop - start)
+
+    def _reach(self, stop: int) -> None:
+        if self._offset + stop > self._file.reach:
+            self._file.reach = self._offset + stop
 
     def _access(self) -> Access:
         return Access.RANDOM

@@ -12,7 +12,7 @@ _FULL = 1 << 28
 
 
 class Spool:
-    stride = 1 << 19
+    stride, reach = 1 << 19, 0
 
     def __init__(self) -> None:
         import tempfile

@@ -8,7 +8,7 @@ from typing import Self
 from .._errors import Error, explaining
 from .._ir.checkpoint import Checkpoint
 from .._plugins.registry import Registry, default_registry
-from .._storage.location import Location, Place
+from .._storage.location import Location, Place, same_server
 from .opening import Opened, Source
 from .runs import Choice
 
@@ -66,12 +66,9 @@ class Context:
         text = os.fspath(place)
         if self._directory is not None and "://" not in text and not text.startswith("~"):
             text = os.path.join(self._directory, text)
-        scheme, is_url, rest = text.partition("://")
-        # The source's storage options serve its neighbours too, but a web server's are for that host alone.
-        home = f"{scheme}://{rest.partition('/')[0]}/" if scheme.startswith("http") else f"{scheme}://"
         near = None if self._source is None else self._source[0].place
-        options = near._options if is_url and near is not None and str(near).startswith(home) else None
-        with explaining("reach", f"{scheme}://" if is_url else repr(text)):
+        options = near._options if near is not None and same_server(str(near), text) else None
+        with explaining("reach", f"{text.partition('://')[0]}://" if "://" in text else repr(text)):
             return Location(text, options, registry=self.registry)
 
     def _inputs(self) -> list[Location]:

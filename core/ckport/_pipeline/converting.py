@@ -11,16 +11,16 @@ from typing import Any
 from .._errors import Error, explaining
 from .._ir.checkpoint import Checkpoint
 from .._notes import Notes, collecting
+from .._plugins.contract import Step
 from .._plugins.registry import Registry
-from .._plugins.specs import split_spec
-from .._storage.location import Place
-from . import like, transforming
+from .._storage.location import Location, Place
+from . import completeness, like, transforming
 from .context import Context
 from .opening import Opened, Source
 from .report import Report, trace
 from .runs import Choice
 from .transforming import Transform
-from .writing import Plan, Policy
+from .writing import Plan, Policy, Written
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +80,9 @@ class Conversion:
 
     def run(self) -> Report:
         if self.reading.step == "all":
-            return self._run_all()
+            from .every_step import convert_every_step
+
+            return convert_every_step(self)
         with self.planned() as (opened, plan, notes):
             return finish(plan, opened.checkpoint, self.policy, notes, self.dry_run)
 
@@ -89,48 +91,34 @@ class Conversion:
         with self.reading.context() as context, collecting() as notes:
             destination = context._locate(self.dst)
             opened, result = self.reading.open(context)
-            yield opened, Plan.make(result, destination, self.format, context, self.as_step), notes
-
-    def _run_all(self) -> Report:
-        if any(word.key == "step" for word in split_spec(self.format or "")[1]):
-            raise Error(f"cannot write {self.dst}: with --step all, each step keeps its number. Leave out step=.")
-        transforms = self.reading.transforms
-        reading = dataclasses.replace(
-            self.reading, transforms=list(transforms) if isinstance(transforms, Iterator) else transforms
-        )
-        each = [
-            dataclasses.replace(self, reading=dataclasses.replace(reading, step=step), as_step=True)
-            for step in reading.step_numbers() or [None]
-        ]
-        if not self.dry_run:  # a run is refused as a whole, before its first step is written
-            for conversion in each:
-                with conversion.planned() as (_, plan, notes):
-                    plan.check(self.policy, notes)
-        reports = [conversion.run() for conversion in each]
-
-        def gathered(name: str) -> tuple[str, ...]:
-            return tuple(dict.fromkeys(text for report in reports for text in getattr(report, name)))
-
-        with reading.context() as context:
-            ends = str(context._locate(reading.src)), str(context._locate(self.dst))
-        return dataclasses.replace(
-            reports[-1],
-            source=ends[0],
-            destination=ends[1],
-            tensors=sum(report.tensors for report in reports),
-            bytes=sum(report.bytes for report in reports),
-            files=(),
-            pruned=gathered("pruned"),
-            notes=gathered("notes"),
-            losses=gathered("losses"),
-            steps=tuple(reports),
-        )
+            completeness.refuse_piece(
+                opened, [each for each in context._opened[1:] if each.checkpoint is not context.like]
+            )
+            if context.like is not None:
+                result = like.conform(result, context.like)
+            plan = Plan.make(result, destination, self.format, context, self.as_step)
+            with explaining("write", destination):
+                completeness.check_bytes(result, plan.native, plan.placement.writer.entry.name, context)
+            yield opened, plan, notes
 
 
 def finish(plan: Plan, source: Checkpoint, policy: Policy, notes: Notes, dry_run: bool) -> Report:
     """Carry out a plan, or only check it."""
+    prune = plan.surplus
     plan.check(policy, notes)
-    files = [] if dry_run else plan.write(policy, notes)
+    written = foresee(plan, policy, prune) if dry_run else plan.write(policy, notes, prune)
+    return with_changes(describe(plan, source, policy, notes, dry_run), plan.placement.target, written)
+
+
+def foresee(plan: Plan, policy: Policy, prune: list[Step]) -> Written:
+    """What a write would remove."""
+    displaced = plan.replacement()
+    with explaining("write", plan.placement.target):
+        displaced.refuse_unless(policy.overwrite)
+    return Written([], displaced.files, [part for step in prune for part in step.files or (step.location,)])
+
+
+def describe(plan: Plan, source: Checkpoint, policy: Policy, notes: Notes, dry_run: bool) -> Report:
     return Report(
         source=None if source.metadata.source is None else str(source.metadata.source),
         destination=str(plan.placement.target),
@@ -141,9 +129,13 @@ def finish(plan: Plan, source: Checkpoint, policy: Policy, notes: Notes, dry_run
         bytes=plan.nbytes,
         verified=policy.verify and not dry_run,
         dry_run=dry_run,
-        files=tuple(files),
-        pruned=tuple(map(str, plan.placement.prune)),
         notes=tuple(notes),
         losses=tuple(text for text, loss in notes.items() if loss),
         paths=trace(source, plan.native) if dry_run else (),
     )
+
+
+def with_changes(report: Report, target: Location, written: Written) -> Report:
+    replaced = tuple(str(target.parent / name) for name in written.replaced)
+    pruned = tuple(map(str, written.pruned))
+    return dataclasses.replace(report, files=tuple(written.files), replaced=replaced, pruned=pruned)

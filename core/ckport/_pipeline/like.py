@@ -15,7 +15,7 @@ from .._ir.checkpoint import Checkpoint, naming_tensors
 from .._ir.paths import Path, path_text, quote_path
 from .._ir.tensor import Tensor
 from .._ir.tree import Empty, Kind, Node, Opaque
-from .._notes import collecting
+from .._notes import collecting, note
 from . import live
 from .context import Context
 from .nearby import Names
@@ -66,8 +66,36 @@ def check(ckpt: Checkpoint, wanted: Checkpoint) -> dict[Path, Any]:
     return fit.found
 
 
+def conform(ckpt: Checkpoint, wanted: Checkpoint) -> Checkpoint:
+    """A checkpoint that fits, with what was forgiven as the template has it. The model's own loader forgives less."""
+    if not ckpt.kinds and not wanted.kinds and ckpt.keys() == wanted.keys() == ckpt.tensors.keys():
+        return ckpt
+    fit, template = _Fit(), wanted.to_nodes()
+    fit.walk(ckpt.to_nodes(), template, (), ())
+    shaped = Checkpoint.from_tree(_shaped(template, (), fit), metadata=ckpt.metadata)
+    if shaped.keys() != ckpt.keys():
+        note("The result has the template's containers and keys, which differ from the source's.")
+    return shaped
+
+
+def _shaped(theirs: Any, path: Path, fit: _Fit) -> Any:
+    if path in fit.found:
+        return fit.found[path]
+    if type(theirs) is not Node:
+        return None  # the template has None or a function here
+    ours = fit.containers.get(path, Node())
+    is_positional = theirs.kind.is_sequence or theirs.kind.base == "namedtuple"
+    keys = [key for key, child in theirs.items() if is_positional or type(child) is not Opaque]
+    if ours.keys() == set(keys) and ours.kind.is_sequence == theirs.kind.is_sequence and path in fit.containers:
+        kind, keys = ours.kind, list(ours)
+    else:
+        kind = theirs.kind if is_positional else Kind()
+    return Node(kind, {key: _shaped(theirs[key], (*path, key), fit) for key in keys})
+
+
 class _Fit:
     def __init__(self) -> None:
+        self.containers: dict[Path, Node] = {}  # the checkpoint's, by their paths in the template
         self.found: dict[Path, Any] = {}
         self.missing: list[tuple[Path, Any]] = []
         self.unexpected: list[tuple[Path, Any]] = []
@@ -81,6 +109,7 @@ class _Fit:
         elif theirs.kind == UNFILLED and type(ours) is Node:
             self.found[there] = ours
         elif type(ours) is Node:
+            self.containers[there] = ours
             self._children(ours, theirs, here, there)
         elif theirs.kind.base == "object" and list(theirs) == ["value"] and ours is not _ABSENT:
             self.walk(ours, theirs["value"], here, (*there, "value"))  # a box, which is as often saved unboxed

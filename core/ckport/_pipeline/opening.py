@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from .._errors import Damaged, Error, explaining
+from .._errors import Damaged, Error, explaining, some
 from .._ir.checkpoint import Checkpoint, naming_tensors
 from .._ir.tensor import blaming
-from .._notes import note
+from .._notes import collecting, note
 from .._plugins.calling import Bound, parse_options, read_options
 from .._plugins.contract import Step
 from .._plugins.registry import FormatEntry
 from .._plugins.specs import split_spec
 from .._storage.location import Location
 from .._storage.looking import one_look
-from . import record, runs, sniffing
+from . import completeness, record, runs, series, sniffing
 from .runs import Choice, Run
+from .series import Series
 
 if TYPE_CHECKING:
     from .context import Context
@@ -64,17 +66,26 @@ class Source:
         if not place.is_dir():
             return None
         if not self._is_whole(place):
-            return runs.find_run(place, self._wanted, prefix, context)
+            run = runs.find_run(place, self._wanted, prefix, context)
+            if run is not None and run.series is not None and prefix is None and are_pieces(run.series, context):
+                names = sorted(step.location.name for step in run.series.steps)
+                raise Error(
+                    f"it holds {some(names)}, which are the pieces of one checkpoint and not steps. ckport does not "
+                    "join them. To convert one piece, name it and pass --from partial=true."
+                )
+            return run
         # A checkpoint's numbered parts are no steps, but it may hold earlier checkpoints of its own kind.
         found = sniffing.identify(place, context)
-        series = [each for each in runs.all_series(place, context) if found and each.format is found[0] and each.prefix]
-        chosen = runs.one_series(series, prefix)
-        return None if chosen is None else Run(chosen.steps, None)
+        numbered = series.all_series(place, context)
+        chosen = series.one_series(
+            [each for each in numbered if found and each.format is found[0] and each.prefix], prefix
+        )
+        return None if chosen is None else Run.of_series(chosen, context)
 
     def open(self, choice: Choice = None, *, fall_back: bool = True) -> Opened:
         if isinstance(choice, str) and choice.lstrip("-")[:1].isdigit():
             with explaining("read", self.place):
-                choice = runs.parse_number(choice)
+                choice = series.parse_number(choice)
         with explaining("read", self.place), one_look():
             place = self._whole()
             itself = choice is None and "prefix" not in self._options and self._is_whole(place)
@@ -83,11 +94,20 @@ class Source:
                 return self._open_in(run, choice, fall_back)
             opened = self._read(place, self._wanted)
             step = opened.checkpoint.metadata.step
-            if step is None and (step := runs.number_in(place.name)) is not None:
+            if step is None and (step := series.number_in(place.name)) is not None:
                 opened.checkpoint = opened.checkpoint.with_metadata(step=step)
             if choice not in (None, "latest", "all", step):
                 raise Error(f"it is one checkpoint, not a run with a step {choice}. Leave out --step.")
-            return opened
+            return self._judged(opened, is_unfinished=completeness.is_unfinished(opened, self._context))
+
+    def _judged(self, opened: Opened, *, is_unfinished: bool) -> Opened:
+        """Say if it is only a piece. It stays marked as one unless the user has asked for just that."""
+        lack = completeness.UNFINISHED if is_unfinished else completeness.missing_part(opened)
+        if lack is not None:
+            is_wanted = self._options.get("partial", False)
+            note(f"{opened.location} is only a part of a checkpoint. {lack}", loss=not is_wanted)
+            opened.checkpoint = opened.checkpoint.with_metadata(partial=None if is_wanted else lack)
+        return opened
 
     def _whole(self) -> Location:
         entries = self._context.registry.formats.values() if self._wanted is None else [self._wanted.entry]
@@ -103,7 +123,7 @@ class Source:
             raise Damaged(f"cannot read {step.location}: it is missing, though the run lists it.")
         if run.format is not None:
             wanted = self._bind(run.format)
-        elif wanted is not None and not self._options.keys() - {"prefix", "record"}:
+        elif wanted is not None and not self._options.keys() - {"prefix", "record", "partial"}:
             # A library may have changed its files' format in the middle of a run.
             with explaining("read", step.location):
                 found = sniffing.identify(step.location, self._context)
@@ -112,7 +132,7 @@ class Source:
         opened = self._read(step.location, wanted)
         if step.number is not None:
             opened.checkpoint = opened.checkpoint.with_metadata(step=step.number)
-        return dataclasses.replace(opened, run=run, step=step)
+        return self._judged(dataclasses.replace(opened, run=run, step=step), is_unfinished=step in run.unfinished)
 
     def _open_in(self, run: Run, choice: Choice, fall_back: bool) -> Opened:
         by_number = choice is not None and not isinstance(choice, str)
@@ -131,8 +151,23 @@ class Source:
             if not by_number or opened.checkpoint.metadata.step == choice:
                 for failure in failures:
                     note(f"Falling back to {step.location}, because ckport {failure}", loss=True)
+                if choice is None:
+                    self._note_guesses(run, step)
                 return opened
         raise failures[0] if failures else run.lacks(choice)
+
+    def _note_guesses(self, run: Run, chosen: Step) -> None:
+        """Say what was assumed in taking `chosen` for the latest step."""
+        for step in run.unfinished:
+            if step.label == chosen.label and (step.number or 0) > (chosen.number or 0):
+                note(f"{step.location} was passed over, since its save did not finish. --step {step.number} opens it.")
+        names = run.series
+        if names is not None and len(names.steps) > 1 and not names.is_named_as_steps and "prefix" not in self._options:
+            note(
+                f"{chosen.location} was taken for the latest step of {names}, and the others were not read. "
+                f"If they are steps, --from prefix={names.prefix} says so.",
+                loss=names.may_be_pieces,
+            )
 
     def _is_whole(self, place: Location) -> bool:
         if not place.is_dir():
@@ -158,6 +193,24 @@ class Source:
             while better := sniffing.refinement(opened.format.entry, opened.location, opened.checkpoint, context):
                 opened = _parse(opened.location, self._bind(better), opened.checkpoint)
             return opened
+
+
+def are_pieces(numbered: Series, context: Context) -> bool:
+    """Whether a series is one checkpoint: its names say so, or its members have no tensor's name in common."""
+    if series.other_pieces(numbered.steps[0].location):
+        return True
+    if not numbered.may_be_pieces or numbered.steps[0].location.is_dir():
+        return False
+    names = []
+    for step in numbered.steps[:2]:
+        try:
+            with collecting():
+                opened = Source(step.location._fresh(), None, context).exactly()
+        except Error:
+            return False
+        opened.location._visit.close()
+        names.append(opened.checkpoint.tensors.keys())
+    return all(names) and names[0].isdisjoint(names[1])
 
 
 def _find_data(opened: Opened) -> None:
@@ -205,6 +258,11 @@ def _parse(place: Location, reader: Bound, base: Checkpoint | None) -> Opened:
             raise
         if not isinstance(ckpt, Checkpoint):
             raise Error(f"{reader} returned a {type(ckpt).__name__}, not a Checkpoint.")
+        place._visit.opened_at = time.time()
+        if base is None:
+            completeness.note_unread_ends(place, ckpt)
+        elif ckpt.metadata.partial is None:
+            ckpt = ckpt.with_metadata(partial=base.metadata.partial)
         if ckpt.metadata.record is not None and (use := reader.values.get("record", True)) is not None:
             ckpt = record.restore(ckpt, str(place)) if use else ckpt.with_metadata(record=None)
         return Opened(ckpt.with_metadata(source=place, format=reader.entry.name), reader, place)

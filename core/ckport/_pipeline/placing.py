@@ -1,11 +1,13 @@
-"""Where a result goes: its format, its name in a run directory, what it replaces and what it prunes."""
+"""Where a result goes: its format, and its name in a run directory."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from .._errors import Error
+from .._errors import Damaged, Error, some
 from .._ir.checkpoint import Checkpoint
 from .._notes import collecting, note
 from .._plugins.calling import Bound, declared, holds_of, parse_options, write_options
@@ -15,8 +17,8 @@ from .._plugins.specs import split_spec
 from .._storage.location import Location
 from . import runs, sniffing
 from .context import Context
-from .opening import Source
-from .runs import Number
+from .opening import Source, are_pieces
+from .series import Number, Series, all_series, one_series
 
 
 def choose_format(ckpt: Checkpoint, destination: Location, spec: str | None, context: Context) -> Bound:
@@ -52,46 +54,48 @@ class Placement:
     writer: Bound
     context: Context
     step: Number | None = None
-    prune: list[Location] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)  # with keep=, the finished steps of the series that it joins
+
+    @property
+    def keep(self) -> int | None:
+        return self.writer.values.get("keep")
 
     @property
     def is_run(self) -> bool:
         """Whether the writer lays out a run directory at the target itself."""
         return self.writer.has("steps") and _is_directory(self.target, self.writer.entry, self.step)
 
+    @property
+    def has_own_layout(self) -> bool:
+        """Whether the result is a step that its format names and finds by itself."""
+        return self.is_run or (self.step is not None and self.writer.has("steps"))
+
     def own_steps(self, target: Location) -> list[Step]:
         """The steps in the format's own layout at a target, real or staged."""
-        if not self.is_run and (self.step is None or not self.writer.has("steps")):
+        if not self.has_own_layout:
             return []
         directory = target if self.is_run else target.parent
         steps = list(self.writer.call("steps", directory._fresh())) if directory.is_dir() else []
         label = next((step.label for step in steps if step.number is not None), None)
         return [step for step in steps if step.label == label]
 
-    def old_files(self) -> list[Location]:
-        """The files of the checkpoint that this one would replace."""
-        if self.is_run or (self.step is not None and self.writer.has("steps")):
-            same = [step for step in self.own_steps(self.target) if step.number == self.step]
-            if self.writer.has("files"):
-                return [file for step in same for file in self.writer.call("files", step.location)]
-            places = [part for step in same for part in _parts(step)]
-            return [file for p in places for file in ([p / name for name in p.walk()] if p.is_dir() else [p])]
-        files = _files_at(self.target, self.writer, self.context)
-        return files or ([self.target] if self.target._fresh().is_file() else [])
+    def same_steps(self) -> list[Step]:
+        """Those that are there with the result's number."""
+        return [step for step in self.own_steps(self.target) if step.number == self.step]
 
 
 def place(ckpt: Checkpoint, destination: Location, writer: Bound, context: Context, *, as_step: bool) -> Placement:
     entry, options = writer.entry, writer.values
-    keep = options.get("keep")
-    if keep is not None and keep < 1:
+    placement = Placement(destination, writer, context)
+    if placement.keep is not None and placement.keep < 1:
         raise Error("keep= must be at least 1.")
     required = "step" in declared(entry, "write") and declared(entry, "write")["step"].required
     asked = as_step or required or bool(options.keys() & {"step", "keep", "prefix"})
-    series = [] if writer.has("steps") or not destination.is_dir() else runs.all_series(destination, context)
+    series = [] if writer.has("steps") or not destination.is_dir() else all_series(destination, context)
     if not asked and destination.wants_directory and not writer.has("steps"):
-        asked = (bool(series) or not holds_of(entry).directory) and not _files_at(destination, writer, context)
+        asked = _is_meant_as_run(placement, series)
     if not asked:
-        return Placement(destination, writer, context)
+        return placement
 
     step = options.get("step", ckpt.metadata.step)
     if step is None:
@@ -101,36 +105,65 @@ def place(ckpt: Checkpoint, destination: Location, writer: Bound, context: Conte
         note(f"The source has no step, so this is step 0. Pass --to '{entry.name} step=N' for another.")
     if not math.isfinite(step):
         raise Error(f"{step} cannot be the number of a step.")
-    placement = Placement(destination, writer, context, step)
+    placement.step = step
     if writer.has("steps"):
-        steps = placement.own_steps(destination)
-    else:
-        placement.target, steps = _next_in_series(destination, series, step, writer)
-        opened = [(each, _files_at(each.location, writer, context)) for each in steps] if keep is not None else []
-        steps = [
-            Step(s.number, s.location, () if s.location.is_dir() else tuple(files)) for s, files in opened if files
-        ]
-    if keep is not None:
-        placement.prune = [part for old in runs.surplus(steps, step, keep) for part in _parts(old)]
+        if placement.keep is not None:
+            placement.steps = runs.by_completion(placement.own_steps(destination), entry, context)[0]
+        return placement
+    joined = _series_to_join(placement, series)
+    placement.target = _next_name(destination, joined, step, writer)
+    if placement.keep is not None and joined is not None:
+        placement.steps = _with_files(runs.Run.of_series(joined, context).steps, placement)
     return placement
 
 
-def _next_in_series(
-    directory: Location, found: list[runs.Series], step: Number, writer: Bound
-) -> tuple[Location, list[Step]]:
-    """Go on with the directory's own names where the format can have them, or else start its usual ones."""
+def _is_meant_as_run(placement: Placement, series: list[Series]) -> bool:
+    """Whether a directory, named without any step, is to get a step and not to be the checkpoint itself."""
+    holds_directory = holds_of(placement.writer.entry).directory
+    if not holds_directory and placement.target._as_directory:
+        return True  # with its slash, it cannot be meant as a file
+    has_steps = any(each.is_named_as_steps for each in series)
+    return (has_steps or not holds_directory) and not own_files(placement.target, placement)
+
+
+def _series_to_join(placement: Placement, found: list[Series]) -> Series | None:
+    """The directory's own series, if the format can have its names and they are surely steps."""
+    entry, prefix = placement.writer.entry, placement.writer.values.get("prefix")
+    suffixes = (entry.step_name.partition("{}")[2], *entry.suffixes)
+    fitting = [each for each in found if "#" not in each.prefix and (each.suffix in suffixes or each.format is entry)]
+    if prefix is not None:
+        return one_series(fitting, prefix)
+    sure = [each for each in fitting if each.is_named_as_steps and not are_pieces(each, placement.context)]
+    if not sure and fitting:
+        left = "were not pruned, and are" if placement.keep is not None else "are"
+        note(
+            f"The files {some(fitting)} {left} not continued, since they may not be steps. "
+            f"If they are, pass --to '{entry.name} prefix={fitting[0].prefix}'."
+        )
+    return one_series(sure, None)
+
+
+def _next_name(directory: Location, series: Series | None, step: Number, writer: Bound) -> Location:
+    """Go on with the directory's own names, or else start the format's usual ones."""
     if directory.is_file():
         raise Error("it is a file, and a step needs a run directory.")
-    entry, prefix = writer.entry, writer.values.get("prefix")
-    usual, _, suffix = entry.step_name.partition("{}")
-    fitting = [each for each in found if each.suffix in (suffix, *entry.suffixes) or each.format is entry]
-    series = runs.one_series([each for each in fitting if "#" not in each.prefix], prefix)
     if series is None:
-        return directory / f"{usual if prefix is None else prefix}{step}{suffix}", []
+        usual, _, suffix = writer.entry.step_name.partition("{}")
+        return directory / f"{writer.values.get('prefix', usual)}{step}{suffix}"
     same = [each.location.name for each in series.steps if each.number == step]
     target = directory / (same[0] if same else series.name(step))
-    target._as_directory = series.format is entry and series.steps[0].location.is_dir()
-    return target, series.steps
+    target._as_directory = series.format is writer.entry and series.steps[0].location.is_dir()
+    return target
+
+
+def _with_files(steps: list[Step], placement: Placement) -> list[Step]:
+    """The members of a series that open as checkpoints. One that is a directory goes whole."""
+    opened = [(step, own_files(step.location, placement)) for step in steps]
+    return [
+        step if step.location.is_dir() else dataclasses.replace(step, files=tuple(files))
+        for step, files in opened
+        if files
+    ]
 
 
 def _is_directory(target: Location, entry: FormatEntry, step: Number | None) -> bool:
@@ -138,23 +171,26 @@ def _is_directory(target: Location, entry: FormatEntry, step: Number | None) -> 
     return target.wants_directory or (step is not None and not named_as_file)
 
 
-def _parts(step: Step) -> tuple[Location, ...]:
-    return step.files or (step.location,)
-
-
-def _files_at(place: Location, writer: Bound, context: Context) -> list[Location]:
-    """The own files of the one checkpoint at exactly this place; none if nothing there opens."""
-    try:
-        with collecting():
-            place = written_at(place._fresh(), writer, context)
-            if not place.exists():
-                return []
+def own_files(place: Location, placement: Placement, *, damaged: bool = False) -> list[Location]:
+    """The files of the one checkpoint at exactly this place. Unless `damaged` ones count, none if it does not open."""
+    writer, context = placement.writer, placement.context
+    with collecting(), suppress(Error):
+        place = written_at(place._fresh(), writer, context)
+        if not place.exists():
+            return []
+        try:
             old = Source(place, None, context).exactly()
             if old.format.entry.refines == writer.entry.name:  # the new file may still need the old one's side files
                 old = Source(place, writer.entry.name, context).exactly()
+        except Damaged:
+            found = sniffing.identify(place, context) if damaged else None
+            listers = sniffing.offering("files", context, [found[0]] if found else [])
+            return [file for lister in listers for file in lister.call("files", place)]
+        try:
             return old.files()
-    except Error:
-        return []
+        finally:
+            old.location._visit.close()
+    return []
 
 
 def written_at(target: Location, writer: Bound, context: Context) -> Location:

@@ -21,7 +21,8 @@ class Report:
     verified: bool = False
     dry_run: bool = False
     files: tuple[str, ...] = ()  # written, relative to the directory that holds `destination`
-    pruned: tuple[str, ...] = ()
+    replaced: tuple[str, ...] = ()  # each file that was overwritten, or removed with the checkpoint that it was of
+    pruned: tuple[str, ...] = ()  # the files and directories of the steps that keep= removed
     notes: tuple[str, ...] = ()
     losses: tuple[str, ...] = ()  # the notes that `strict` refuses
     #: After a dry run: (the source's paths, the result's name, its dtype and shape). A dropped tensor has no name.

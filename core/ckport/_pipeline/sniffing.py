@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
-from .._errors import Damaged, Error, some
+from .._errors import Bug, Damaged, Error, some
 from .._ir.checkpoint import Checkpoint
 from .._notes import note
 from .._plugins.calling import Bound
@@ -30,7 +31,7 @@ def offering(method: str, context: Context, entries: list[FormatEntry] | None = 
                 note(f"The format {error}" if isinstance(error, Error) else f"The format {entry} failed: {error!r}")
 
 
-def ask(candidate: Bound, method: str, place: Location, **supplied: object) -> object:
+def ask(candidate: Bound, method: str, place: Location, bugs: list[Bug] | None = None, **supplied: object) -> object:
     """A format's answer about something that may not be its own. A fault in it must not hide the others' answers."""
     try:
         return candidate.call(method, place, **supplied)
@@ -38,6 +39,9 @@ def ask(candidate: Bound, method: str, place: Location, **supplied: object) -> o
         raise
     except Exception as error:
         note(f"While looking at {place}, {candidate} met {type(error).__name__}: {error}.")
+        if bugs is not None:
+            bugs.append(Bug(str(candidate), error))
+            bugs[-1].__cause__ = error
         return None
 
 
@@ -51,11 +55,11 @@ def whole_of(place: Location, entries: Iterable[FormatEntry], context: Context) 
     return place
 
 
-def claims(entry: FormatEntry, place: Location, context: Context) -> bool:
+def claims(entry: FormatEntry, place: Location, context: Context, bugs: list[Bug] | None = None) -> bool:
     if entry.magic and not place.head.startswith(entry.magic):
         return False
     for candidate in offering("sniff", context, [entry]):
-        return bool(ask(candidate, "sniff", place))
+        return bool(ask(candidate, "sniff", place, bugs))
     return bool(entry.magic) or _has_suffix(entry, place)
 
 
@@ -122,12 +126,21 @@ def unknown(place: Location, context: Context) -> Error:
     """Why no format takes `place`, as exactly as can be told."""
     if not place.exists():
         return Error("there is no such file or directory.")
+    bugs: list[Bug] = []
+    for entry in context.registry.formats.values():
+        with suppress(Error):
+            if entry.refines is None:
+                claims(entry, place, context, bugs)
+    if bugs:  # the file may well be sound
+        return bugs[0]
     if place.is_dir():
-        inside = [name for name in place.names()[:50] if is_checkpoint(place / name, context)]
+        names = place.names()
+        inside = [name for name in names[:_LOOKED_AT] if is_checkpoint(place / name, context)]
+        unseen = f", or of the {len(names) - _LOOKED_AT:,} other entries" if len(names) > _LOOKED_AT else ""
         return Damaged(
             "the directory is not a checkpoint, and holds no finished steps such as checkpoint_10, 10/ or step-10.* "
             "and no run that a format knows. "
-            + (f"Name one of {some(inside)}." if inside else f"It holds {some(place.names(), 5) or 'nothing'}.")
+            + (f"Name one of {some(inside)}{unseen}." if inside else f"It holds {some(names, 5) or 'nothing'}.")
         )
     head = place._glimpse.head
     if what := _recognise(head, _STAND_INS + _OTHERS):
@@ -151,6 +164,7 @@ def _recognise(head: bytes, kinds: list[tuple[bytes, str]]) -> str | None:
     return next((what for pattern, what in kinds if re.match(pattern, head, re.DOTALL | re.IGNORECASE)), None)
 
 
+_LOOKED_AT = 50  # entries of a directory that is no checkpoint
 _LATEST = 8  # the file that failed is among the last to be opened
 _STAND_INS = [
     (rb"version https://git-lfs", "it is a Git LFS pointer, not the data. Fetch that with `git lfs pull`."),

@@ -15,11 +15,11 @@ from .specs import Option, Word, bind, parameters, parse
 #: The methods of each side, and how many arguments each takes by position.
 READING = {"read": 1, "steps": 1}
 WRITING = {"prepare": 2, "write": 2, "read_back": 2}
-_POSITIONAL = {**READING, **WRITING, "sniff": 1, "locate": 1, "files": 1}
+_POSITIONAL = {**READING, **WRITING, "sniff": 1, "locate": 1, "files": 1, "is_finished": 2}
 #: Parameters that the core fills in, and so are no options.
 SUPPLIED = ("context", "base", "step")
 
-_CORE_READING = [Option("prefix", str, None), Option("record", bool, True)]
+_CORE_READING = [Option("prefix", str, None), Option("record", bool, True), Option("partial", bool, False)]
 _CORE_WRITING = [Option("step", int | float, None), Option("keep", int, None)]
 
 

@@ -34,6 +34,10 @@ class Entry:
     requires: Sequence[str] = ()  # modules that are optional dependencies
     extra: str | None = None  # the extra that installs them
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.origin == _NAME
+
     def missing(self) -> str | None:
         """What is lacking and how to install it, found without importing anything."""
         absent = [name for name in self.requires if name not in sys.modules and util.find_spec(name) is None]

@@ -20,6 +20,7 @@ Size = NewType("Size", int)
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s"'])+""")
 _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_REQUIRED = object()  # not `Parameter.empty`, with which Python 3.11.2 cannot make a dataclass
 
 
 class Word(NamedTuple):
@@ -42,12 +43,12 @@ def split_spec(spec: str) -> tuple[str | None, list[Word]]:
 class Option:
     name: str
     type: Any = str
-    default: Any = inspect.Parameter.empty
+    default: Any = _REQUIRED
     kind: inspect._ParameterKind = inspect.Parameter.KEYWORD_ONLY
 
     @property
     def required(self) -> bool:
-        return self.default is inspect.Parameter.empty and not self.many
+        return self.default is _REQUIRED and not self.many
 
     @property
     def many(self) -> bool:
@@ -82,7 +83,8 @@ def parameters(function: Callable[..., Any], skip: int = 0) -> dict[str, Option]
         elif isinstance(hint, str):
             # One at a time, since a return type may be imported for type checkers alone.
             hint = typing.get_type_hints(types.SimpleNamespace(__annotations__={"it": hint}), scope)["it"]
-        options[parameter.name] = Option(parameter.name, hint, parameter.default, parameter.kind)
+        default = _REQUIRED if parameter.default is parameter.empty else parameter.default
+        options[parameter.name] = Option(parameter.name, hint, default, parameter.kind)
     return options
 
 

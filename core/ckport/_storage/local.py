@@ -11,7 +11,7 @@ from typing import Any
 
 from .._errors import Error
 from .._ir.data import CHUNK
-from .store import Stat
+from .store import STAGING, Stat
 
 try:
     import fcntl
@@ -19,7 +19,8 @@ except ImportError:
     fcntl = None  # type: ignore[assignment]
 
 _BINARY = getattr(os, "O_BINARY", 0)
-_UNSUPPORTED = (errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL, errno.ENOLCK, errno.EBADF)
+# On macOS, ENOTSUP and EOPNOTSUPP differ.
+UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL, errno.ENOLCK, errno.EBADF)
 _IDLE = 24 * 3600  # without file locks, a staging directory this old counts as abandoned
 _SEEKING = threading.Lock()
 
@@ -47,24 +48,24 @@ def _stat(found: os.stat_result) -> Stat:
 class _Reader:
     """Keeps its descriptor from the second read on, while few are kept; a checkpoint may have 100,000 files."""
 
-    __slots__ = ("_fd", "_path", "_reads", "_stat")
+    __slots__ = ("_fd", "_path", "_reads", "_stat", "reach")
     stride = CHUNK
     _kept: set[int] = set()  # noqa: RUF012
     _MOST_KEPT = 64
 
     def __init__(self, path: str, stat: Stat) -> None:
-        self._path, self._stat, self._reads = path, stat, 0
+        self._path, self._stat, self._reads, self.reach = path, stat, 0, 0
         self._fd: int | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Reader, (self._path, self._stat)  # a copy opens the file for itself
 
     def pread(self, offset: int, size: int) -> bytes:
         try:
             if (fd := self._fd) is not None:
-                chunk: bytes = _pread(fd, size, offset)
-                return chunk if len(chunk) == size else self._read(fd, offset, size)
+                return self._read(fd, offset, size)
             fd = os.open(self._path, os.O_RDONLY | _BINARY)
             try:
-                if _stat(os.fstat(fd)) != self._stat:
-                    raise changed(self._path)
                 return self._read(fd, offset, size)
             finally:
                 self._keep_or_close(fd)
@@ -74,17 +75,21 @@ class _Reader:
     def pread_into(self, offset: int, out: Any) -> bool:
         """False leaves the range to `pread`, which knows what to make of a failure."""
         with suppress(OSError, AttributeError):
-            return self._fd is not None and os.preadv(self._fd, [out], offset) == len(out)
+            fd = self._fd
+            return fd is not None and os.preadv(fd, [out], offset) == len(out) and self._is_same(fd)
         return False
 
     def _read(self, fd: int, offset: int, size: int) -> bytes:
         chunk: bytes = _pread(fd, size, offset)
-        while len(chunk) < size:
-            more = _pread(fd, size - len(chunk), offset + len(chunk))
-            if not more:
-                raise changed(self._path)
+        while len(chunk) < size and (more := _pread(fd, size - len(chunk), offset + len(chunk))):
             chunk += more
+        if len(chunk) < size or not self._is_same(fd):
+            raise changed(self._path)
         return chunk
+
+    def _is_same(self, fd: int) -> bool:
+        """Asked after each read, so that neither a write nor a descriptor that was closed meanwhile goes unseen."""
+        return _stat(os.fstat(fd)) == self._stat
 
     def _keep_or_close(self, fd: int) -> None:
         with _SEEKING:
@@ -120,7 +125,7 @@ class _Writer:
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(self._fd, offset, size)
         except OSError as error:
-            if error.errno not in _UNSUPPORTED:
+            if error.errno not in UNSUPPORTED:
                 raise
 
     def pwrite(self, offset: int, chunk: bytes | bytearray) -> None:
@@ -149,7 +154,7 @@ def _flock(directory: str, *, wait: bool = True) -> Iterator[bool]:
             fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             locked = True
         except OSError as error:
-            if error.errno not in _UNSUPPORTED:
+            if error.errno not in UNSUPPORTED:
                 raise
             locked = False
         yield locked
@@ -177,7 +182,9 @@ class LocalStore:
             with os.scandir(path) as entries:
                 # A dangling link counts as absent, as it does for `stat`.
                 return {e.name: e.is_dir() for e in entries if not e.is_symlink() or os.path.exists(e.path)}
-        except (FileNotFoundError, NotADirectoryError):
+        except OSError:
+            if os.path.isdir(path):  # each system has its own error for what is no directory
+                raise
             return {}
 
     def open(self, path: str, stat: Stat) -> _Reader:
@@ -219,7 +226,7 @@ class LocalStore:
         try:
             os.fsync(fd)
         except OSError as error:
-            if error.errno not in _UNSUPPORTED:
+            if error.errno not in UNSUPPORTED:
                 raise
         finally:
             os.close(fd)
@@ -253,6 +260,22 @@ class LocalStore:
 LOCAL = LocalStore()
 
 
+def real_name(path: str) -> str:
+    """A path whose directories are no links. Its last name may be one."""
+    directory, name = os.path.split(path)
+    return os.path.normpath(os.path.join(os.path.realpath(directory), name))
+
+
+def links_under(directory: str, depth: int) -> Iterator[str]:
+    """The links in a directory, and in `depth` levels of directories beneath it."""
+    with suppress(OSError):
+        for entry in list(os.scandir(directory)):
+            if entry.is_symlink():
+                yield entry.path
+            elif depth and entry.is_dir() and not entry.name.startswith(STAGING):
+                yield from links_under(entry.path, depth - 1)
+
+
 def exchange(first: str, second: str) -> bool:
     """Swap two names in one step. False where the system cannot."""
     import ctypes
@@ -267,6 +290,6 @@ def exchange(first: str, second: str) -> bool:
         failed = libc.renamex_np(*names, swap)
     else:
         return False
-    if failed and (code := ctypes.get_errno()) not in _UNSUPPORTED:
+    if failed and (code := ctypes.get_errno()) not in UNSUPPORTED:
         raise OSError(code, os.strerror(code), second)
     return not failed

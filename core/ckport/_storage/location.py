@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from .._errors import Damaged, Error
-from .._ir.data import Data, Range
+from .._ir.data import CHUNK, Data, Range
 from .._limits import check_limit
 from . import compression
 from .local import LOCAL, changed
@@ -17,8 +18,8 @@ from .store import STAGING, OpenFile, Stat, Store
 
 if TYPE_CHECKING:
     from .._plugins.registry import Registry
+    from .draft import Draft
     from .output import Output
-    from .staging import Staging
 
 _URL = re.compile(r"[A-Za-z][\w+.:-]+://")
 _LITTER = (STAGING, "._", ".DS_Store", "Thumbs.db", "__MACOSX")
@@ -32,6 +33,16 @@ class Visit:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.files: dict[str, tuple[Stat, OpenFile]] = {}
+        self.opened_at: float | None = None  # when its reader had finished
+
+    def check_old_enough(self, path: str) -> None:
+        """A file that a reader left for later must be from the same save as those that it has read."""
+        if (
+            self.opened_at is not None
+            and self.store.is_local
+            and self.opened_at < os.path.getmtime(path) <= time.time()
+        ):
+            raise changed(path)
 
     def check_unchanged(self) -> None:
         for path, (stat, _) in self.files.items():
@@ -43,13 +54,37 @@ class Visit:
             file.close()
 
 
+class OneFile:
+    """As much of a store as sniffing needs, for bytes that are in no file."""
+
+    is_local, stride, reach = False, CHUNK, 0
+
+    def __init__(self, path: str, content: Data) -> None:
+        self._path, self._content = path, content
+
+    def url(self, path: str) -> str:
+        return path
+
+    def stat(self, path: str) -> Stat | None:
+        return Stat(False, self._content.size, "") if path == self._path else None
+
+    def list(self, path: str) -> dict[str, bool]:
+        return {}
+
+    def open(self, path: str, stat: Stat) -> OneFile:
+        return self
+
+    def pread(self, offset: int, size: int) -> bytes:
+        return self._content.read(offset, offset + size)
+
+
 class Location:
     """A local path or a URL. `options` go to the URL's fsspec file system.
 
     `/` gives what lies inside, and refuses a name that leads outside, so a name from a file is safe to use.
     """
 
-    _staging: Staging | None = None
+    _staging: Draft | None = None
     _content: Data | None = None  # stands in for the file's own bytes
     _as_directory = False  # it was written with a trailing slash
 
@@ -76,6 +111,13 @@ class Location:
             self._shown = text.removeprefix("file://").rstrip("/" + os.sep) or "/"
             self._path = _absolute(os.path.expanduser(self._shown)).replace(os.sep, "/")
         self._visit = Visit(store)
+
+    @classmethod
+    def _of(cls, content: Data) -> Location:
+        """Bytes as a file that has no name and no neighbours."""
+        place = cls("/value")
+        place._visit = Visit(OneFile(place._path, content))  # type: ignore[arg-type]
+        return place
 
     @property
     def name(self) -> str:
@@ -128,6 +170,7 @@ class Location:
             stat = self._stat()
             if stat is None or stat.is_dir:
                 raise Damaged(f"the file {self} is missing")
+            self._visit.check_old_enough(self._path)
             known = self._visit.files.setdefault(self._path, (stat, self._store.open(self._path, stat)))
         return self._content or Range(known[1], 0, known[0].size)
 
@@ -232,6 +275,20 @@ class Location:
 
 #: Whatever names a file or directory.
 Place = str | os.PathLike[str] | Location
+
+
+def same_server(url: str, other: str) -> bool:
+    """Whether one URL's storage options, and so its credentials, may be used for the other."""
+    (scheme, _, rest), (other_scheme, is_url, other_rest) = url.partition("://"), other.partition("://")
+    if not is_url or scheme.lower() != other_scheme.lower():
+        return False
+    # Only these have a bucket or an owner where others have a host.
+    names_no_host = re.split(r"::|\+", scheme.lower())[-1] in ("s3", "s3a", "gs", "gcs", "hf", "memory")
+    return names_no_host or _host(rest) == _host(other_rest)
+
+
+def _host(rest: str) -> str:
+    return re.split(r"[/?#]", rest)[0].rpartition("@")[2].lower()
 
 
 def leads_outside(name: str) -> bool:

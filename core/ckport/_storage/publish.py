@@ -1,6 +1,7 @@
 """Swapping staged files for old ones, so that a crash at any moment leaves the old checkpoint or the new one.
 
-One entry needs one rename. For several, a journal in the staging directory lets any later run finish the job:
+One entry needs one rename, and so does a whole directory where the system can exchange two names. For several, a
+journal in the staging directory lets any later run finish the job:
 
 - *By links*, when files are replaced on a local disk. Each name first becomes a link through `current`, which
   points at hard links to the old files. One rename points `current` at the new ones, and the links then give way to
@@ -12,14 +13,15 @@ One entry needs one rename. For several, a journal in the staging directory lets
 import errno
 import json
 import os
+from collections.abc import Collection
 from contextlib import suppress
 
 from .._errors import Error
-from .local import exchange
+from .local import LOCAL, UNSUPPORTED, exchange, links_under, real_name
 from .location import leads_outside
 from .store import Store
 
-_NO_LINKS = (errno.EPERM, errno.EACCES, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV, errno.EMLINK, errno.EINVAL)
+_NO_LINKS = (errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK, *UNSUPPORTED)
 
 
 class Swap:
@@ -34,22 +36,64 @@ class Swap:
         if sync:
             self._sync_directories(incoming)
 
-    def recover(self) -> None:
-        """Finish or undo a swap that its process did not."""
+    def exchange(self, name: str, *, sync: bool) -> bool:
+        """Swap a whole directory for the staged one. False where the system cannot."""
+        if not exchange(f"{self._stage}/new/{name}", f"{self._base}/{name}"):
+            return False
+        if sync:
+            self._sync_directories([name])
+        return True
+
+    def recover(self) -> bool:
+        """Finish or undo a swap that its process did not. False if the stage still holds someone's only copy."""
         stat = self._store.stat(f"{self._stage}/journal")
         if stat is None:
-            return
+            return True
+        file = self._store.open(f"{self._stage}/journal", stat)
         try:
-            journal = json.loads(self._store.open(f"{self._stage}/journal", stat).pread(0, stat.size))
+            journal = json.loads(file.pread(0, stat.size))
             names = [*journal["incoming"], *journal["outgoing"]]
         except (ValueError, KeyError, TypeError):
-            return  # it was cut short, so nothing had been moved yet
+            return True  # it was cut short, so nothing had been moved yet
         if journal.get("inside"):  # it was staged inside the destination, and its names start one level up
             self._base, _, home = self._base.rpartition("/")
             names = [name if name.startswith(f"{home}/") else ".." for name in names]
         if journal.get("version") != 1 or any(map(leads_outside, names)):
             raise Error(f"{self._stage} was not left by this version of ckport. Run that one again, or remove it.")
-        self._settle(journal["incoming"], journal["outgoing"])
+        if not self._store.is_local or not os.path.islink(f"{self._stage}/current"):
+            self._settle(journal["incoming"], journal["outgoing"])
+            return True
+        copied = self._fill_copies(names)
+        gone = {name for name in names if not os.path.lexists(f"{self._base}/{name}")}
+        if any(self._is_only_copy(name) for name in gone - copied):
+            for name in set(names) - gone:
+                self._unlink(name)
+            return False
+        self._settle(journal["incoming"], journal["outgoing"], gone)
+        return True
+
+    def _fill_copies(self, names: list[str]) -> set[str]:
+        """Give real files to the links into the stage that the user has since moved or copied. Returns their names.
+
+        The links are relative, so any that still works lies under the stage's directory, as deep as it was.
+        """
+        current, filled = f"{os.path.realpath(self._stage)}/current/", set()
+        home = os.path.dirname(os.path.realpath(self._stage))
+        own = {real_name(f"{self._base}/{name}") for name in names}
+        for link in links_under(home, max(name.count("/") for name in names)):
+            shown = os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link)))
+            if shown.startswith(current) and link not in own:
+                _replace_by_content(link, shown, f"{self._stage}/copy")
+                filled.add(shown.removeprefix(current))
+        return filled
+
+    def _is_only_copy(self, name: str) -> bool:
+        shown = f"{self._stage}/current/{name}"
+        return os.path.isdir(shown) or (os.path.exists(shown) and os.stat(shown).st_nlink == 1)
+
+    def _is_linked(self, name: str) -> bool:
+        place = f"{self._base}/{name}"
+        return os.path.islink(place) and os.readlink(place) == self._link_text(name)
 
     def _journalled(self, incoming: list[str], outgoing: list[str], sync: bool) -> None:
         by_links = bool(outgoing) and self._store.is_local and self._link_old(outgoing)
@@ -73,12 +117,13 @@ class Swap:
             if self.is_pending:  # past the point of no return, an interruption must not stop it half-way
                 self._settle(incoming, outgoing)
 
-    def _settle(self, incoming: list[str], outgoing: list[str]) -> None:
-        """Bring the base directory to the side that the stage says has won. Safe to repeat."""
+    def _settle(self, incoming: list[str], outgoing: list[str], gone: Collection[str] = ()) -> None:
+        """Bring the base directory to the side that the stage says has won, but for what is `gone`. Safe to repeat."""
         store, stage = self._store, self._stage
         if store.is_local and os.path.islink(f"{stage}/current"):
             for name in dict.fromkeys(incoming + outgoing):
-                self._unlink(name)
+                if name not in gone:
+                    self._unlink(name)
             self._sync_directories(incoming)
         else:
             forward = store.stat(f"{stage}/forward") is not None
@@ -121,7 +166,7 @@ class Swap:
     def _unlink(self, name: str) -> None:
         """Give a name the real file that its link shows, or remove it if that is none."""
         place, shown = f"{self._base}/{name}", f"current/{name}"
-        if os.path.lexists(place) and not (os.path.islink(place) and os.readlink(place) == self._link_text(name)):
+        if os.path.lexists(place) and not self._is_linked(name):
             return
         if not os.path.lexists(f"{self._stage}/{shown}"):
             self._store.remove(place)
@@ -158,3 +203,19 @@ class Swap:
         for directory in {f"{self._base}/{name}".rpartition("/")[0] or "/" for name in names}:
             with suppress(FileNotFoundError):
                 self._store.sync(directory)
+
+
+def _replace_by_content(link: str, shown: str, scratch: str) -> None:
+    """Put hard links to what a link shows in its place, or remove it if it shows nothing."""
+    import shutil
+
+    LOCAL.remove(scratch)
+    if os.path.isdir(shown):
+        shutil.copytree(shown, scratch, copy_function=os.link)
+        os.unlink(link)  # a directory cannot be renamed over it
+        os.rename(scratch, link)
+    elif os.path.exists(shown):
+        os.link(shown, scratch, follow_symlinks=False)
+        os.replace(scratch, link)
+    else:
+        os.unlink(link)

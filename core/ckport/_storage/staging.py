@@ -3,43 +3,40 @@
 from __future__ import annotations
 
 import os
+import stat as modes
 import time
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import reduce
+from operator import and_
 from typing import Self
 
-from .._errors import Error, some
+from .._errors import Error
+from .._notes import note
 from .._workers import Workers
 from .compression import Compressing
-from .location import Location, Visit
+from .draft import Draft
+from .location import Location
 from .output import Checksums, Output
 from .publish import Swap
 from .store import STAGING, Sink
 
 
-def exists_error(names: Iterable[object]) -> Error:
-    return Error(f"{some(names)} is there already. Pass --force (overwrite=True) to replace it.")
-
-
-class Staging:
+class Staging(Draft):
     """Stages what will lie at `destination` and beside it. Leaving the `with` block removes every trace."""
 
     def __init__(self, destination: Location, advance: Callable[[int], object] = int) -> None:
-        self._destination, self._store = destination, destination._store
+        self._store = destination._store
         # Inside a directory that exists, for it may be a mount point, or lie in a directory that is not ours.
         home = destination if _is_rooted(destination) else destination.parent
         self._home, self._base = home._path, destination.parent._path
         self._stage = (home / f"{STAGING}{int(time.time())}-{os.urandom(6).hex()}")._path
-        self._new = f"{self._stage}/new"
+        super().__init__(destination, f"{self._stage}/new")
         self._swap = Swap(self._store, self._stage, self._base)
-        self._sinks: dict[str, Sink] = {}
-        self._renewable: set[str] = set()
-        self.superseded: set[str] = set()
+        self._sinks: list[Sink] = []
         self._exit = ExitStack()
         self.workers = Workers()
         self.checksums = Checksums(self.workers, advance)
-        self.target = destination._at(f"{self._new}/{destination.name}", str(destination))
-        self.target._visit, self.target._staging = Visit(self._store), self
 
     def __enter__(self) -> Self:
         with ExitStack() as undo:
@@ -50,8 +47,7 @@ class Staging:
                 missing = missing.parent
             undo.callback(lambda: all(map(self._store.remove_if_empty, made)))
             undo.callback(self._clean)
-            with self._store.lock(self._home):
-                self._sweep()
+            with self.locked():
                 undo.enter_context(self._store.claim(self._stage))
             undo.callback(self._clean)  # once while it is claimed, and once in case claiming was interrupted
             self._exit = undo.pop_all()
@@ -60,114 +56,122 @@ class Staging:
     def __exit__(self, *_: object) -> None:
         self._exit.close()
 
-    @property
-    def names(self) -> list[str]:
-        """The files created so far, relative to the destination's directory."""
-        return list(self._sinks)
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other writers out of the directory, after finishing or undoing what killed ones left there."""
+        with self._store.lock(self._home):
+            for name in self._store.list(self._home):
+                stage = f"{self._home}/{name}"
+                if name.startswith(STAGING) and stage != self._stage and self._store.is_abandoned(stage):
+                    self._sweep(stage)
+            yield
 
-    def create(self, path: str, compress: str | None, replace: bool, instead_of: Location | None) -> Output:
-        name = self._relative(path)
-        if name in self._sinks:
-            raise Error(f"two parts of the checkpoint would both be the file {name}.")
-        sink = self._sinks[name] = self._store.create(path)
-        if replace:
-            self._renewable.add(name)
-        if instead_of is not None:
-            self.superseded.add(self._relative(instead_of._path))
+    def take_over(self, other: Staging) -> None:
+        """Move the files of another result for the same directory here, so that both are published in one swap."""
+        other.target._visit.close()
+        for name in other.created.names:
+            self._store.move(f"{other._new}/{name}", f"{self._new}/{name}")
+            self.created.names.pop(name, None)
+            self.created.names[name] = None
+        self.created.renewed |= other.created.renewed
+
+    def publish(self, outgoing: list[str], *, sync: bool) -> None:
+        """Put the staged files in place, and remove `outgoing`. Call it inside `locked`."""
+        store, names = self._store, list(self.created.names)
+        self.target._visit.close()  # Windows cannot rename an open file
+        if self._home != self._base and self._destination.name in outgoing:
+            raise Error(f"{self._destination} is a directory that cannot be replaced by a file. Choose another name.")
+        if outgoing and store.is_local:
+            self._keep_modes(outgoing)
+        if sync and store.is_local:
+            for name in {*names, *_parents(names)}:
+                self.workers.submit(store.sync, f"{self._new}/{name}")
+            self.workers.wait()
+        if not (outgoing and self._exchange(outgoing, sync)):
+            position = {name: index for index, name in enumerate(names)}
+            commit_first = sorted(outgoing, key=lambda name: -position.get(name, -1))
+            self._swap.run(self._entries(set(outgoing)), commit_first, sync=sync)
+
+    def discard(self, place: Location) -> None:
+        """Remove a file, a link or a directory. A directory is first hidden by one rename, so half is never seen."""
+        path = place._path
+        if not self._store.is_local or os.path.islink(path) or not place.is_dir():
+            self._store.remove(path)
+            return
+        for directory, _, _ in os.walk(path):
+            if not os.access(directory, os.W_OK | os.X_OK):
+                raise Error(f"{directory} is read-only")
+        hidden = f"{self._stage}/pruned-{os.urandom(4).hex()}"
+        self._store.move(path, hidden)
+        try:
+            self._store.remove(hidden)
+        except OSError as error:
+            raise Error(f"{error.strerror}; what is left of it is in {hidden}") from error
+
+    def _open(self, name: str, compress: str | None) -> Output:
+        self._sinks.append(sink := self._store.create(f"{self._new}/{name}"))
         return Output(Compressing(sink, compress) if compress else sink, self.checksums)
 
-    def destination(self, path: str) -> Location:
-        if path == self.target._path:
-            return self._destination._fresh()
-        directory = self._destination.parent._fresh()
-        return directory if path == self._new else directory / self._relative(path)
-
-    def publish(
-        self,
-        commit: Location | None,
-        old: Callable[[], list[Location]],
-        *,
-        overwrite: bool,
-        sync: bool,
-        prune: Iterable[Location] = (),
-    ) -> None:
-        """Put the staged files in place of those that `old` lists, `commit` last; then remove `prune`, in order."""
-        store, base = self._store, self._base
-        last = self._relative(commit._path) if commit is not None else self.names[-1]
-        prune = list(prune)
-        with store.lock(self._home):
-            self._sweep()
-            replaced = [file._path.removeprefix(base.rstrip("/") + "/") for file in old()]
-            entries, taken = self._entries(set(replaced))
-            if not overwrite and (blocking := [n for n in (*replaced, *taken) if n not in self._renewable]):
-                raise exists_error([self._destination.parent / blocking[0]])
-            sync = sync or bool(replaced or taken or prune)
-            if sync and store.is_local:
-                for name in {*self.names, *_parents(self.names)}:
-                    self.workers.submit(store.sync, f"{self._new}/{name}")
-                self.workers.wait()
-            inside = tuple(f"{name}/" for name in taken)
-            outgoing = [name for name in dict.fromkeys(replaced + taken) if not name.startswith(inside)]
-            entries.sort(key=lambda name: (last + "/").startswith(name + "/"))
-            outgoing.sort(key=lambda name: name != last)
-            self._swap.run(entries, outgoing, sync=sync)
-            for number, place in enumerate(prune):
-                if store.is_local and place.is_dir():  # one rename, so that half a step is never seen
-                    store.move(place._path, f"{self._stage}/pruned/{number}")
-                else:
-                    store.remove(place._path)
-
-    def _entries(self, replaced: set[str]) -> tuple[list[str], list[str]]:
-        """What must be moved, where a new directory counts as one entry; and which of those names are taken."""
-        store, directories = self._store, _parents(self.names)
+    def _entries(self, outgoing: set[str]) -> list[str]:
+        """What must be moved, in order. On a disk, a new directory counts as one entry."""
+        stays: dict[str, bool] = {}
         entries: dict[str, None] = {}
-        taken: list[str] = []
-        merging: set[str] = set()
-        for file in self.names:
-            parts = file.split("/")
-            for name in ("/".join(parts[:depth]) for depth in range(1, len(parts) + 1)):
-                if name in merging:
-                    continue
-                if name in entries:
+        for file in self.created.names:
+            entry = file
+            for directory in _above(file):
+                if directory not in stays:
+                    stays[directory] = directory not in outgoing and self._is_directory(directory)
+                if not stays[directory]:
+                    entry = directory
                     break
-                stat = store.stat(f"{self._base}/{name}")
-                if name in directories and (stat.is_dir if stat is not None else not store.is_local):
-                    merging.add(name)
-                    continue
-                if stat is not None:
-                    taken.append(name)
-                    self._refuse_if_foreign(name, replaced)
-                entries[name] = None
-                break
-        return list(entries), taken
+            entries.pop(entry, None)  # a directory goes when its last file would
+            entries[entry] = None
+        return list(entries)
 
-    def _refuse_if_foreign(self, name: str, replaced: set[str]) -> None:
-        place = self._destination.parent._fresh() / name
-        if foreign := [file for file in place.walk() if f"{name}/{file}" not in replaced]:
-            raise Error(
-                f"{place} is a directory that holds other files ({some(foreign)}), which --force does not remove. "
-                "Choose another name."
-            )
-        if self._home == place._path:
-            raise Error(f"{place} is a directory that cannot be replaced by a file. Choose another name.")
+    def _is_directory(self, name: str) -> bool:
+        return not self._store.is_local or os.path.isdir(f"{self._base}/{name}")
 
-    def _relative(self, path: str) -> str:
-        if not path.startswith(self._new + "/"):
-            raise Error("a plugin creates files only beside or under its target.")
-        return path[len(self._new) + 1 :]
+    def _exchange(self, outgoing: list[str], sync: bool) -> bool:
+        """Swap a directory that holds nothing but the old checkpoint for the new one, in one step."""
+        name, old = self._destination.name, self._destination._path
+        names = [*self.created.names, *outgoing]
+        if not self._store.is_local or self._home != self._base or not all(n.startswith(f"{name}/") for n in names):
+            return False
+        if os.path.islink(old) or _holds_working_directory(old):
+            return False
+        going = {f"{self._base}/{each}" for each in (*outgoing, *_parents(outgoing))}
+        for directory, inner, files in os.walk(old):
+            if any(f"{directory}/{each}" not in going for each in (*inner, *files)):
+                return False
+        for directory in _parents(self.created.names):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                _set_mode(f"{self._new}/{directory}", modes.S_IMODE(os.stat(f"{self._base}/{directory}/").st_mode))
+        return self._swap.exchange(name, sync=sync)
 
-    def _sweep(self) -> None:
-        """Finish or undo what killed runs left here."""
-        for name in self._store.list(self._home):
-            stage = f"{self._home}/{name}"
-            if name.startswith(STAGING) and stage != self._stage and self._store.is_abandoned(stage):
-                Swap(self._store, stage, self._home).recover()
-                self._store.remove(stage)
+    def _keep_modes(self, outgoing: list[str]) -> None:
+        """A file gets the mode of the one that it replaces. One with a new name gets what all of those allowed."""
+        old = {}
+        for name in outgoing:
+            if os.path.isfile(path := f"{self._base}/{name}"):
+                old[name] = modes.S_IMODE(os.stat(path).st_mode)
+        replaced = [mode for name, mode in old.items() if name not in self.created.renewed]
+        for name in self.created.names:
+            if name in old or replaced:
+                _set_mode(f"{self._new}/{name}", old[name] if name in old else reduce(and_, replaced))
+
+    def _sweep(self, stage: str) -> None:
+        if not Swap(self._store, stage, self._home).recover():
+            note(f"{stage} was kept, since it holds files whose links were moved or removed after a write was killed.")
+            return
+        try:
+            self._store.remove(stage)
+        except OSError as error:
+            note(f"{stage} is left from an earlier write, and could not be removed: {error.strerror}.")
 
     def _clean(self) -> None:
         self.workers.stop()
         while self._sinks:
-            self._sinks.popitem()[1].abort()
+            self._sinks.pop().abort()
         self.target._visit.close()
         if not self._swap.is_pending:  # otherwise the checkpoint depends on this directory until a later run
             for _ in range(2):
@@ -176,12 +180,27 @@ class Staging:
                     break
 
 
+def _above(name: str) -> Iterator[str]:
+    """The directories that lead to a relative name, outermost first."""
+    parts = name.split("/")
+    return ("/".join(parts[:depth]) for depth in range(1, len(parts)))
+
+
 def _parents(names: Iterable[str]) -> set[str]:
-    found: set[str] = set()
-    for name in names:
-        while (name := name.rpartition("/")[0]) and name not in found:
-            found.add(name)
-    return found
+    return {directory for name in names for directory in _above(name)}
+
+
+def _set_mode(path: str, mode: int) -> None:
+    if os.name != "nt":  # where the one mode is read-only, which would stop the file from being synced and moved
+        with suppress(OSError):  # a disk without modes
+            os.chmod(path, mode)
+
+
+def _holds_working_directory(directory: str) -> bool:
+    """A shell that is in a directory would be left in the old one."""
+    with suppress(FileNotFoundError):
+        return f"{os.getcwd()}/".startswith(f"{os.path.realpath(directory)}/")
+    return False
 
 
 def _is_rooted(place: Location) -> bool:

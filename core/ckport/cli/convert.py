@@ -9,7 +9,7 @@ from .._pipeline.report import Report
 from .._pipeline.writing import Policy
 from .._plugins.registry import Registry
 from . import options
-from .terminal import columns, counted, progress_bar, show, show_json, size, tell
+from .terminal import columns, counted, progress_bar, removals, show, show_json, size, tell
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -49,8 +49,11 @@ def _describe(report: Report) -> Iterator[str]:
     yield from columns(
         [(" + ".join(old) or "(new)", "->", new or "(dropped)", what) for old, new, what in report.paths]
     )
+    yield from removals(report.replaced, report.pruned, report.dry_run)
     for each in report.steps or [report]:
-        facts = [each.format, counted(each.tensors, "tensor"), size(each.bytes), *["verified"] * each.verified]
+        facts = [each.format, counted(each.tensors, "tensor"), size(each.bytes)]
+        if each.verified:
+            facts.append("verified")
+        if each.losses:
+            facts.append(counted(len(each.losses), "loss"))
         yield f"{'Would write' if each.dry_run else 'Wrote'} {each.destination} from {each.source} ({', '.join(facts)})"
-    for name in report.pruned:
-        yield f"{'Would prune' if report.dry_run else 'Pruned'} {name}"

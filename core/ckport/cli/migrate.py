@@ -10,13 +10,14 @@ from ..migrate import reports
 from ..migrate.jobs import Outcome
 from ..migrate.manifest import USUAL_NAME, Manifest
 from ..migrate.running import Run
-from .terminal import show, show_json, tell
+from .terminal import removals, show, show_json, tell
 
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("manifest", nargs="?", default=USUAL_NAME, metavar="MANIFEST", help=f"by default, {USUAL_NAME}")
     add("--check", action="store_true", help="write nothing, and exit 1 if a result is missing, stale or altered")
+    add("--dry-run", action="store_true", help="write nothing, and name each file that would be replaced or pruned")
     add("--deep", action="store_true", help="hash remote files, rather than trust their size and ETag")
     add("--force", action="store_true", help="replace outputs that were edited, or that the lock does not know")
     where = parser.add_mutually_exclusive_group().add_argument
@@ -29,16 +30,21 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace, registry: Registry) -> int:
     if arguments.jobs < 1:
         raise Error("--jobs must be at least 1.")
-    if arguments.check and arguments.force:
-        raise Error("--check writes nothing, so it takes no --force.")
+    if arguments.check and (arguments.force or arguments.dry_run):
+        raise Error("--check writes nothing, so it takes no --force or --dry-run.")
 
     def progress(outcome: Outcome) -> None:
         for text in outcome.notes:
             tell(f"note: {outcome.key}: {text}")
         if not arguments.json and outcome.status not in ("current", "failed"):
-            show([_line(outcome)])
+            show(
+                [
+                    _line(outcome),
+                    *(f"  {line}" for line in removals(outcome.replaced, outcome.pruned, arguments.dry_run)),
+                ]
+            )
 
-    flags = {name: getattr(arguments, name) for name in ("check", "deep", "force", "jobs", "scheduler")}
+    flags = {name: getattr(arguments, name) for name in ("check", "dry_run", "deep", "force", "jobs", "scheduler")}
     migration = Run(plugins=tuple(arguments.plugin), **flags)
     try:
         outcomes = migration.over(Manifest.read(arguments.manifest), registry, progress)
@@ -57,7 +63,7 @@ def run(arguments: Namespace, registry: Registry) -> int:
         show([*(_line(each) for each in outcomes if each.status == "failed"), f"{reports.summary(outcomes)}."])
     _report(arguments, outcomes)
     statuses = {outcome.status for outcome in outcomes}
-    return 2 if "failed" in statuses else int(not statuses.isdisjoint(reports.DIFFERENCES))
+    return 2 if "failed" in statuses else int(arguments.check and not statuses.isdisjoint(reports.DIFFERENCES))
 
 
 def _line(outcome: Outcome) -> str:

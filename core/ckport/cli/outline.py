@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._ir.checkpoint import Checkpoint
 from .._ir.tensor import Tensor
@@ -13,7 +13,15 @@ from .terminal import columns, size
 
 _REPEATS = 4  # fewer than this are shown in full
 _WIDEST = 60
+#: A number that stands by itself or after a word for a layer, unlike those of w1 and fc2; or a range already folded.
+_INDEX = re.compile(r"\{\d+\.\.\d+\}|(?:(?<![A-Za-z\d])|(?<=[Ll]ayer)|(?<=[Bb]lock)|(?<=\bh))(?:0|[1-9]\d{0,8})(?!\d)")
 Row = tuple[str, ...]
+
+
+class _Child(NamedTuple):
+    label: str
+    value: Any
+    form: int  # equal for children of the same structure, dtypes and shapes
 
 
 def outline(ckpt: Checkpoint, remarks: Mapping[Tensor, str], *, fold: bool) -> list[str]:
@@ -31,27 +39,39 @@ def outline(ckpt: Checkpoint, remarks: Mapping[Tensor, str], *, fold: bool) -> l
             yield from children(value, depth + 1)
 
     def children(node: Node, depth: int) -> Iterator[Row]:
-        for key, value, repeats in _folded(node) if fold and not remarks else ((k, v, 0) for k, v in node.items()):
-            yield from rows(str(key), value, depth)
-            if repeats:
-                yield (f"{'  ' * depth}... {repeats:,} more like {key}",)
+        folded = _folded(node) if fold and not remarks else [(str(key), value) for key, value in node.items()]
+        for label, value in folded:
+            yield from rows(label, value, depth)
 
     root = ckpt.to_nodes()
     return columns(list(children(root, 0) if type(root) is Node and root else rows("(root)", root, 0)))
 
 
-def _folded(node: Node) -> Iterator[tuple[Any, Any, int]]:
-    """Each child to show, and how many it stands for: those that differ only in the numbers in their keys."""
-    groups: dict[tuple[str, int], list[Any]] = {}
-    if node.kind.is_sequence:  # positions matter, so only neighbours fold
-        for index, (_, keys) in enumerate(groupby(node, lambda key: _form(node[key]))):
-            groups["", index] = list(keys)
-    else:
-        for key, value in node.items():
-            groups.setdefault((re.sub(r"\d+", "#", str(key)), _form(value)), []).append(key)
-    counts = {keys[0]: len(keys) - 1 for keys in groups.values() if len(keys) >= _REPEATS}
-    hidden = {key for keys in groups.values() if len(keys) >= _REPEATS for key in keys[1:]}
-    return ((key, value, counts.get(key, 0)) for key, value in node.items() if key not in hidden)
+def _folded(node: Node) -> list[tuple[str, Any]]:
+    """The children to show. Like ones whose keys differ only in a layer's index become one, as in `layers.{0..11}`."""
+    children = [_Child(str(key), value, _form(value)) for key, value in node.items()]
+    for position in range(max(len(_INDEX.findall(child.label)) for child in children)):
+        children = _fold_index(children, position)
+    return [(child.label, child.value) for child in children]
+
+
+def _fold_index(children: list[_Child], position: int) -> list[_Child]:
+    """Fold the runs of consecutive numbers that labels have at one of their indices."""
+    alike: dict[tuple[str, str, int], dict[int, _Child]] = {}
+    for child in children:
+        indices = list(_INDEX.finditer(child.label))
+        if position < len(indices) and indices[position][0].isdecimal():
+            before, after = child.label[: indices[position].start()], child.label[indices[position].end() :]
+            alike.setdefault((before, after, child.form), {})[int(indices[position][0])] = child
+    labels: dict[str, str | None] = {}  # None for a child that another stands for
+    for (before, after, _), members in alike.items():
+        for _, run in groupby(enumerate(sorted(members)), lambda pair: pair[1] - pair[0]):
+            numbers = [number for _, number in run]
+            if len(numbers) >= _REPEATS:
+                labels |= {members[number].label: None for number in numbers}
+                labels[members[numbers[0]].label] = f"{before}{{{numbers[0]}..{numbers[-1]}}}{after}"
+    shown = [(labels.get(child.label, child.label), child) for child in children]
+    return [child._replace(label=label) for label, child in shown if label is not None]
 
 
 def _form(value: Any) -> int:

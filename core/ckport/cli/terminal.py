@@ -3,13 +3,14 @@
 import json
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TextIO
 
 from .._errors import printable
 from .._pipeline.writing import Progress
 
+_LISTED = 200  # removed files
 _PATIENCE = 0.5  # seconds before a bar appears; a shorter job does not even import it
 
 
@@ -41,7 +42,17 @@ def size(count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    plural = "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{'' if count == 1 else plural}"
+
+
+def removals(replaced: Sequence[str], pruned: Sequence[str], dry_run: bool) -> Iterator[str]:
+    """A line for each file that went, or would."""
+    verbs = ("Would replace", "Would prune") if dry_run else ("Replaced", "Pruned")
+    for verb, names in zip(verbs, (replaced, pruned), strict=True):
+        yield from (f"{verb} {name}" for name in names[:_LISTED])
+        if rest := names[_LISTED:]:
+            yield f"{verb} {len(rest):,} more, from {rest[0]} to {rest[-1]}, which --json lists"
 
 
 def columns(rows: list[tuple[str, ...]]) -> list[str]:

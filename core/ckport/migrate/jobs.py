@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from .._errors import without_credentials
-from .._pipeline.runs import Choice, Number
+from .._pipeline.runs import Choice
+from .._pipeline.series import Number
 from .._plugins.specs import _WORD
 from .lock import Record
 from .manifest import Migration
@@ -64,4 +65,6 @@ class Outcome:
     status: Status
     reason: str = ""
     notes: tuple[str, ...] = ()
+    replaced: tuple[str, ...] = ()  # as in a `Report`; after a dry run, what would be
+    pruned: tuple[str, ...] = ()
     record: Record | None = None  # what the lock should now say, if that has changed

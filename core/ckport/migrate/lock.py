@@ -29,6 +29,7 @@ class Record:
     inputs: dict[str, Fingerprint]
     outputs: dict[str, Fingerprint]
     plugins: dict[str, str] = field(default_factory=dict)  # the digests of the local plugins that had a part in it
+    readers: dict[str, str] = field(default_factory=dict)  # the format that read each source; early locks lack it
     manifest: str = USUAL_NAME  # manifests in one directory share a lock
 
     def to_json(self) -> dict[str, Any]:
@@ -36,7 +37,11 @@ class Record:
             return {name: {k: v for k, v in each._asdict().items() if v is not None} for name, each in prints.items()}
 
         fields = {"recipe": self.recipe, "inputs": files(self.inputs), "outputs": files(self.outputs)}
-        rare = {"plugins": self.plugins, "manifest": self.manifest != USUAL_NAME and self.manifest}
+        rare = {
+            "readers": self.readers,
+            "plugins": self.plugins,
+            "manifest": self.manifest != USUAL_NAME and self.manifest,
+        }
         return fields | {key: value for key, value in rare.items() if value}
 
     @classmethod
@@ -47,8 +52,14 @@ class Record:
         )
         if not inputs or not outputs:
             raise ValueError("a result lacks its files")
-        plugins, manifest = dict(fields.get("plugins", {})), fields.get("manifest", USUAL_NAME)
-        return cls(recipe=dict(fields["recipe"]), inputs=inputs, outputs=outputs, plugins=plugins, manifest=manifest)
+        return cls(
+            recipe=dict(fields["recipe"]),
+            inputs=inputs,
+            outputs=outputs,
+            plugins=dict(fields.get("plugins", {})),
+            readers=dict(fields.get("readers", {})),
+            manifest=fields.get("manifest", USUAL_NAME),
+        )
 
 
 class Lock:

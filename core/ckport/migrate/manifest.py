@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._errors import Error, explaining, suggest
-from .._pipeline.runs import Choice, parse_number
+from .._pipeline.runs import Choice
+from .._pipeline.series import parse_number
 
 VERSION = 1
 USUAL_NAME = "ckport.toml"

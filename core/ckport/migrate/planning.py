@@ -15,11 +15,12 @@ from .._notes import collecting
 from .._pipeline.context import Context
 from .._pipeline.opening import Source
 from .._pipeline.placing import choose_format
-from .._pipeline.runs import Choice, Number
+from .._pipeline.runs import Choice
+from .._pipeline.series import Number
 from .._pipeline.sniffing import whole_of
 from .._pipeline.transforming import transform_options
 from .._plugins.specs import bind, parse, split_spec
-from .._storage.location import Location
+from .._storage.location import Location, same_server
 from .._storage.looking import one_look
 from . import globs
 from .jobs import Job, Outcome
@@ -74,7 +75,8 @@ class _Planner:
                 raise Error(f"dst has no placeholder {{{name}}}. {suggest(name, _FIELDS)}")
         template = None
         if migration.like is not None:
-            like = self._project.locate(migration.like, _shared_options(migration))
+            options = migration.src_options if same_server(migration.src, migration.like) else None
+            like = self._project.locate(migration.like, options)
             if not self._whole_of(like).exists():
                 raise Error(f"like names {like}, which is not there.")
             self._inputs[_identity(like)] = "a template"
@@ -219,12 +221,6 @@ class _Planner:
 
 def _filled(template: str, values: dict[str, str]) -> str:
     return _FIELD.sub(lambda match: values[match[1]], template).replace("/./", "/")
-
-
-def _shared_options(migration: Migration) -> dict[str, object]:
-    """As on the command line, a template has the options of a source on the same kind of store, or web server."""
-    home = re.match(r"https?://[^/]*/|[^/]*://", migration.like or "")
-    return dict(migration.src_options) if home and re.sub("//[^/]*@", "//", migration.src).startswith(home[0]) else {}
 
 
 def _identity(place: Location) -> str:

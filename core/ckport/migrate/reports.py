@@ -24,8 +24,16 @@ def summary(outcomes: list[Outcome]) -> str:
 
 def as_json(outcomes: list[Outcome]) -> dict[str, Any]:
     results = [
-        {"destination": o.key, "source": o.source, "status": o.status, "reason": o.reason, "notes": list(o.notes)}
-        for o in outcomes
+        {
+            "destination": outcome.key,
+            "source": outcome.source,
+            "status": outcome.status,
+            "reason": outcome.reason,
+            "notes": list(outcome.notes),
+            "replaced": list(outcome.replaced),
+            "pruned": list(outcome.pruned),
+        }
+        for outcome in outcomes
     ]
     return {"counts": counts(outcomes), "results": results}
 

@@ -20,6 +20,7 @@ from .working import Task
 @dataclass(frozen=True, kw_only=True)
 class Run:
     check: bool = False
+    dry_run: bool = False
     deep: bool = False
     force: bool = False
     jobs: int = 1
@@ -33,22 +34,23 @@ class Run:
         place = project.locate(manifest.lock, manifest.lock_options)
         lock = Lock(place, project.name(place))
         records = lock.read()
-        flags = {"check": self.check, "deep": self.deep, "force": self.force}
+        flags = {"check": self.check, "dry_run": self.dry_run, "deep": self.deep, "force": self.force}
         tasks = [
             Task(job=job, record=records.get(job.key), project=project, manifest=name, **flags) for job in schedule.jobs
         ]
+        is_recording = not self.check and not self.dry_run
         done: dict[str, Outcome] = {}
         for outcome in schedule.unreadable:
             tell(outcome)
         with lock.recording() as record, closing(self._outcomes(tasks)) as outcomes:
             for outcome in outcomes:
                 done[outcome.key] = outcome
-                if outcome.record is not None and not self.check:
+                if outcome.record is not None and is_recording:
                     record(outcome.key, outcome.record)
                 tell(outcome)
             unknown = {outcome.source for outcome in schedule.unreadable}
             for key, old in records.items():
-                if not self.check and key not in done and old.manifest == name and old.recipe.get("src") not in unknown:
+                if is_recording and key not in done and old.manifest == name and old.recipe.get("src") not in unknown:
                     record(key, None)
         return [*schedule.unreadable, *(done[job.key] for job in schedule.jobs)]
 

@@ -5,19 +5,21 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from .._errors import Error, some
 from .._notes import Notes, collecting
 from .._pipeline.context import Context
-from .._pipeline.converting import Conversion
-from .._pipeline.writing import Plan, Policy
+from .._pipeline.converting import Conversion, foresee
+from .._pipeline.writing import Plan, Policy, Written
+from .._plugins.contract import Step
 from .._plugins.specs import split_spec
 from .._storage.location import Location
 from .._storage.looking import one_look
 from .._storage.staging import Staging
 from . import adopting
 from .fingerprints import Fingerprint
-from .jobs import Job, Outcome, Status
+from .jobs import Job, Outcome
 from .lock import Record
 from .project import PortableReading, Project
 
@@ -33,6 +35,7 @@ class Task:
     project: Project = dataclasses.field(repr=False)
     manifest: str
     check: bool = False
+    dry_run: bool = False
     deep: bool = False
     force: bool = False
 
@@ -54,6 +57,7 @@ class _Survey:
     same: dict[str, Fingerprint] = dataclasses.field(default_factory=dict)
     changed: list[str] = dataclasses.field(default_factory=list)
     missing: list[str] = dataclasses.field(default_factory=list)
+    readers: dict[str, str] = dataclasses.field(default_factory=dict)  # of the sources that were opened to tell
 
 
 class _Work:
@@ -101,6 +105,9 @@ class _Work:
         inputs = self._survey_inputs(record)
         if inputs.changed or inputs.missing:
             return job.outcome("stale", f"the input {some(inputs.changed + inputs.missing)} has changed")
+        for name, then in record.readers.items():
+            if (reader := inputs.readers.get(name, then)) != then:
+                return job.outcome("stale", f"{name} was read as {then}, and is now read as {reader}")
         # A file that was uploaded again may have a new ETag.
         now = dataclasses.replace(record, inputs=inputs.same, outputs=outputs.same, manifest=self._task.manifest)
         return job.outcome("current", record=None if now == record else now)
@@ -108,15 +115,27 @@ class _Work:
     def _survey_inputs(self, record: Record) -> _Survey:
         source, template = self._job.source, self._job.template
         named = {source} if template is None or "://" in template else {source, template}
-        if record.inputs.keys() == named and not self._task.deep:
+        if record.inputs.keys() == named and not self._task.deep and not self._may_read_otherwise(record):
             return self._survey(record.inputs, [self._src])
         # Which files count depends on what else is there, such as a newer step, and only their formats can tell.
         with self._reading.context() as context, collecting():
             self._reading.open(context)
-            files = self._named(_inputs(context))
+            files = set(self._named(_inputs(context)))
+            if not record.readers:  # the release that wrote it carried fewer companions
+                files -= self._named(_companions_read(context)).keys()
             survey = self._survey(record.inputs, [self._src, *context._inputs()])
-        survey.changed[:0] = sorted(files.keys() - record.inputs.keys())
+            survey.readers = self._readers(context)
+        survey.changed[:0] = sorted(files - record.inputs.keys())
         return survey
+
+    def _may_read_otherwise(self, record: Record) -> bool:
+        """Whether a plugin's format has come or gone, which only opening the source can settle."""
+        formats = self._project.registry.formats
+        has_plugins = any(not entry.is_built_in for entry in formats.values())
+        return bool(record.readers) and (has_plugins or not formats.keys() >= set(record.readers.values()))
+
+    def _readers(self, context: Context) -> dict[str, str]:
+        return {self._project.name(opened.location): opened.format.entry.name for opened in context._opened}
 
     def _survey(self, recorded: dict[str, Fingerprint], near: list[Location]) -> _Survey:
         survey = _Survey()
@@ -140,27 +159,42 @@ class _Work:
         policy = Policy(overwrite=True, strict=job.migration.strict, sync=True)
         with conversion.planned() as (_, plan, notes):
             context = plan.placement.context
+            prune = plan.surplus
             plan.check(policy, notes)
             inputs = self._fingerprints(_inputs(context))  # before the write, which fails if they have changed since
-            status, files = self._settle(plan, policy, notes, judged, inputs)
+            settled = self._settle(plan, policy, notes, judged, inputs, prune)
+            told: dict[str, Any] = {
+                "notes": tuple(map(self._project.tidy, notes)),
+                "replaced": tuple(self._named(plan.placement.target.parent / name for name in settled.replaced)),
+                "pruned": tuple(self._named(settled.pruned)),
+            }
+            if self._task.dry_run:
+                return dataclasses.replace(judged, **told)
             read = (file for name, file in self._named(_inputs(context)).items() if name not in inputs)
             record = Record(
                 recipe=job.recipe,
                 inputs=inputs | self._fingerprints(read),
-                outputs=self._fingerprints([*files, *_companions(plan)]),
+                outputs=self._fingerprints([*self._own_files(plan, settled), *_companions(plan)]),
                 plugins=self._plugins(plan),
+                readers=self._readers(context),
                 manifest=self._task.manifest,
             )
         reason = judged.reason if self._task.record is not None else ""
-        return job.outcome(status, reason, notes=tuple(map(self._project.tidy, notes)), record=record)
+        return job.outcome("converted" if settled.files else "adopted", reason, record=record, **told)
 
     def _settle(
-        self, plan: Plan, policy: Policy, notes: Notes, judged: Outcome, inputs: dict[str, Fingerprint]
-    ) -> tuple[Status, list[Location]]:
-        """Bring the planned result about. Returns how, and its files."""
-        placement, outputs = plan.placement, self._outputs
-        if there := _files_at(plan):
-            with Staging(placement.target):  # entering finishes or undoes what a killed run left here
+        self,
+        plan: Plan,
+        policy: Policy,
+        notes: Notes,
+        judged: Outcome,
+        inputs: dict[str, Fingerprint],
+        prune: list[Step],
+    ) -> Written:
+        """Bring the planned result about, or foresee that. No file is written if the one that is there is adopted."""
+        outputs = self._outputs
+        if (there := _files_at(plan)) and not self._task.dry_run:
+            with Staging(plan.placement.target):  # entering finishes or undoes what a killed run left here
                 there = _files_at(plan)
         names = self._named(there).keys()
         if shared := names & inputs.keys():
@@ -173,23 +207,27 @@ class _Work:
                 why = judged.reason if outputs.changed else "it is there already, the lock has no record of it"
                 raise Error(f"cannot write {self._dst}: {why}, and it differs from the planned result. {_FORCE}")
         overwrite = self._task.force or not outputs.same.keys().isdisjoint(names or outputs.same)
+        policy = dataclasses.replace(policy, overwrite=overwrite)
+        if self._task.dry_run:
+            return foresee(plan, policy, prune)
         try:
-            written = plan.write(dataclasses.replace(policy, overwrite=overwrite), notes)
+            return plan.write(policy, notes, prune)
         except Error:
             if not there and _files_at(plan) and adopting.is_there(plan):  # another run was quicker
                 return self._adopt(plan)
             raise
-        files = [placement.target.parent / name for name in written]
-        own = _files_at(plan) if len(files) > 1 else []
-        # A step's own files leave out what it shares with the others, such as an index that each of them renews.
-        return "converted", own if own and self._job.in_run is not None else own + files
 
-    def _adopt(self, plan: Plan) -> tuple[Status, list[Location]]:
+    def _adopt(self, plan: Plan) -> Written:
         plan.placement.context._check_unchanged()
-        files = _files_at(plan)
-        for file in files:
+        for file in () if self._task.dry_run else _files_at(plan):
             file._store.sync(file._path)
-        return "adopted", files
+        return Written()
+
+    def _own_files(self, plan: Plan, written: Written) -> list[Location]:
+        """A step's leave out what it shares with the others, such as an index that each of them renews."""
+        files = [plan.placement.target.parent / name for name in written.files]
+        own = _files_at(plan) if len(files) != 1 else []
+        return own if own and self._job.in_run is not None else own + files
 
     def _plugins(self, plan: Plan) -> dict[str, str]:
         project, registry = self._project, self._project.registry
@@ -217,23 +255,30 @@ def _differing(then: Mapping[str, object], now: Mapping[str, object]) -> list[st
 
 
 def _files_at(plan: Plan) -> list[Location]:
-    with one_look():
-        return plan.placement.old_files()
+    """The files that are where the result goes, without those that each save renews."""
+    names = plan.replacement().files
+    return [plan.placement.target.parent._fresh() / name for name in names if name not in plan.rehearsed.renewed]
 
 
 def _inputs(context: Context) -> Iterator[Location]:
     """Every file that the checkpoints of a conversion are made of, or that has been read for it so far."""
     yield from context._files
+    yield from _companions_read(context)
     for opened in context._opened:
         place = opened.location
         home = place if place.is_dir() else place.parent
         yield from opened.files()
         yield from [place] if place.is_file() else []
-        yield from filter(Location.is_file, (home / name for name in opened.checkpoint.metadata.companions))
         for path in list(place._visit.files):
             while not path.startswith(inside := home._path.rstrip("/") + "/") and home.parent != home:
                 home = home.parent
             yield home / path.removeprefix(inside)
+
+
+def _companions_read(context: Context) -> Iterator[Location]:
+    for opened in context._opened:
+        home = opened.location if opened.location.is_dir() else opened.location.parent
+        yield from filter(Location.is_file, (home / name for name in opened.checkpoint.metadata.companions))
 
 
 def _companions(plan: Plan) -> list[Location]:

@@ -7,11 +7,13 @@ import shutil
 import tempfile
 import tracemalloc
 import warnings
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import fsspec
+import pytest
 from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
@@ -59,7 +61,7 @@ class _CountingStore(LocalStore):
         store, file = self, super().open(path, stat)
 
         class Counting:
-            stride, close = file.stride, staticmethod(file.close)
+            stride, reach, close = file.stride, 0, staticmethod(file.close)
 
             def pread(self, offset: int, size: int) -> bytes:
                 store.count += size
@@ -142,32 +144,85 @@ class FormatContract:
             assert not claimed, f"it claims {place.name}, which is not its own. Give it a `magic`, or narrow `sniff`."
 
     def test_opens_without_reading_tensors(self, tmp_path: Path) -> None:
+        if not self.lazy:
+            pytest.skip("the format is not lazy")
         target, _ = self._written(self._example(rows=2048), tmp_path)
         place, store = Location(target), _CountingStore()
         place._visit = Visit(store)
         api.open(place, format=self.format, registry=self._registry)
-        assert not self.lazy or store.count < 1 << 19, (
+        assert store.count < 1 << 19, (
             f"opening read {store.count:,} bytes, though headers are few. Make each tensor with `Tensor.from_range`."
         )
 
     def test_writes_in_constant_memory(self, tmp_path: Path) -> None:
+        """A format that only reads is held to this while its file is converted."""
         block = random.Random(0).randbytes(1 << 16)
         large = Tensor("float32", (_LARGE // 4,), Data.stream(_LARGE, lambda: [block] * (_LARGE // len(block))))
-        self._written(self._example(), tmp_path / "first")  # imports do not count
+        ckpt = Checkpoint.from_tree(self.shape({"w": large}))
+        self._stream(self._written(self._example(), tmp_path / "first")[0])  # imports do not count
+        work: Callable[[], object]
+        if self._entry.writes:
+            work, remedy = partial(self._written, ckpt, tmp_path), "Pass tensors to `out.write_tensor`."
+        elif self.lazy:
+            target, _ = self._written(ckpt, tmp_path)
+            work, remedy = partial(self._stream, target), "Make each tensor with `Tensor.from_range`."
+        else:
+            pytest.skip("the format neither writes nor reads lazily")
         tracemalloc.start()
         try:
-            _, report = self._written(Checkpoint.from_tree(self.shape({"w": large})), tmp_path)
+            work()
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-        assert report is None or peak < _LARGE // 2, f"writing held {peak:,} bytes. Pass tensors to `out.write_tensor`."
+        assert peak < _LARGE // 2, f"{'writing' if self._entry.writes else 'reading'} held {peak:,} bytes. {remedy}"
 
     def test_writes_the_same_bytes_each_time(self, tmp_path: Path) -> None:
-        contents = []
-        for directory in (tmp_path / "a", tmp_path / "b"):
-            _, report = self._written(self._example(), directory)
-            contents.append({file.relative_to(directory): file.read_bytes() for file in _files(directory)})
-        assert report is None or contents[0] == contents[1], "two writes differ. Leave out times and random names."
+        """A format that only reads must give the same tree, in the same order, for two copies of a file."""
+        directories = [tmp_path / "a", tmp_path / "b"]
+        if self._entry.writes:
+            contents = []
+            for directory in directories:
+                self._written(self._example(), directory)
+                contents.append({file.relative_to(directory): file.read_bytes() for file in _files(directory)})
+            assert contents[0] == contents[1], "two writes differ. Leave out times and random names."
+            return
+        self._written(self._example(), directories[0])
+        shutil.copytree(directories[0], directories[1])
+        first, second = (self._open(self._target(directory)) for directory in directories)
+        problem = difference(first, second) or (None if list(first) == list(second) else "the order differs")
+        assert problem is None, f"between two copies of one file, {problem}. Let only the content decide."
+
+    def test_leaves_out_nothing_in_silence(self, tmp_path: Path) -> None:
+        """A second checkpoint at the end of a file becomes leaves, a loss or an error."""
+        target, _ = self._written(self._example(rows=64), tmp_path / "first")
+        self._written(self._example(rows=96), tmp_path / "second")
+        alone = self._open(target)
+        size, count = _size(alone), len(alone.tensors)
+        file = max(_files(tmp_path / "first"), key=lambda each: each.stat().st_size)
+        other = max(_files(tmp_path / "second"), key=lambda each: each.stat().st_size)
+        file.write_bytes(file.read_bytes() + other.read_bytes())
+        try:
+            with collecting() as notes:
+                found = self._stream(target)
+        except Error:
+            return
+        assert any(notes.values()) or (len(found.tensors) > count and _size(found) > size), (
+            f"with a second checkpoint at the end of {file.name}, one of the two is left out and nothing says so. "
+            "Call `ckport.note(..., loss=True)` for bytes that you do not read, or raise `ckport.Damaged`."
+        )
+
+    def test_a_missing_file_is_an_error_or_the_right_data(self, tmp_path: Path) -> None:
+        target, _ = self._written(self._example(), tmp_path / "whole")
+        whole = self._open(target)
+        for file in _files(shutil.copytree(tmp_path / "whole", tmp_path / "less")):
+            content = file.read_bytes()
+            file.unlink()
+            problem = self._silent_difference(tmp_path / "less" / os.path.basename(target), whole)
+            assert problem is None, (
+                f"without {file.name}, {problem}, and no error says so. "
+                "Raise `ckport.Damaged`, or say what is missing in `Metadata.partial`."
+            )
+            file.write_bytes(content)
 
     def test_a_cut_file_is_an_error_or_the_right_data(self, tmp_path: Path) -> None:
         target, _ = self._written(self._example(), tmp_path / "whole")
@@ -177,18 +232,17 @@ class FormatContract:
             content = file.read_bytes()
             for length in sorted({len(content) * n // 12 for n in range(12)} | {max(len(content) - 1, 0)}):
                 file.write_bytes(content[:length])
-                try:
-                    with collecting() as notes:
-                        problem = difference(self._open(str(cut / os.path.basename(target))), whole, structure=False)
-                except Error:
-                    continue
-                assert problem is None or any(notes.values()), (
+                problem = self._silent_difference(cut / os.path.basename(target), whole)
+                assert problem is None, (
                     f"with {file.name} cut to {length} bytes, {problem}, and no error says so. "
                     "Raise `ckport.Damaged` when a header promises more than is there."
                 )
             file.write_bytes(content)
 
     def test_a_failed_write_leaves_nothing(self, tmp_path: Path) -> None:
+        if not self._entry.writes:
+            pytest.skip("the format only reads")
+
         def failing() -> Iterator[bytes]:
             yield bytes(8)
             raise Error("the source failed")
@@ -205,11 +259,20 @@ class FormatContract:
         assert not left, f"a failed write left {left}. Create files only with `target.create()`."
 
     def test_works_on_a_url(self, tmp_path: Path) -> None:
-        local, report = self._written(self._example(), tmp_path)
-        if report is not None:
-            remote, _ = self._written(self._example(), f"memory://{os.urandom(8).hex()}")
-            problem = difference(self._open(remote), self._open(local))
-            assert problem is None, f"on a URL, {problem}. Do all I/O through `Location`."
+        local, _ = self._written(self._example(), tmp_path)
+        directory = f"memory://{os.urandom(8).hex()}"
+        if self._entry.writes:
+            self._written(self._example(), directory)
+        else:
+            for file in _files(tmp_path):
+                fsspec.filesystem("memory").pipe(
+                    f"{directory}/{file.relative_to(tmp_path).as_posix()}", file.read_bytes()
+                )
+        try:
+            problem = difference(self._open(self._target(directory)), self._open(local))
+        except Error as error:
+            problem = str(error).rstrip(".")
+        assert problem is None, f"on a URL, {problem}. Do all I/O through `Location`."
 
     @cached_property
     def _registry(self) -> Registry:
@@ -240,6 +303,23 @@ class FormatContract:
         with warnings.catch_warnings(action="ignore"):
             return api.open(target, format=self.format, registry=self._registry)
 
+    def _stream(self, target: str) -> Checkpoint:
+        """Open a checkpoint, and read each of its tensors to the end."""
+        ckpt = self._open(target)
+        for tensor in ckpt.tensors.values():
+            for _ in tensor.data.chunks():
+                pass
+        return ckpt
+
+    def _silent_difference(self, target: Path, whole: Checkpoint) -> str | None:
+        """How a damaged copy differs from the whole, unless an error or a loss tells the user."""
+        try:
+            with collecting() as notes:
+                problem = difference(self._open(str(target)), whole, structure=False)
+        except Error:
+            return None
+        return None if any(notes.values()) else problem
+
     def _difference_as_stored(self, found: Checkpoint, ckpt: Checkpoint, native: Checkpoint) -> str | None:
         """Where the format had to change the tree, it must give the changed one, or the original."""
         sep = holds_of(self._entry).sep
@@ -250,6 +330,10 @@ class FormatContract:
             )
 
         return difference(found, ckpt, structure=False) and difference(named(found), named(native), structure=False)
+
+
+def _size(ckpt: Checkpoint) -> int:
+    return sum(tensor.nbytes for tensor in ckpt.tensors.values())
 
 
 def _files(directory: Path) -> list[Path]:

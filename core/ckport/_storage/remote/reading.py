@@ -29,7 +29,7 @@ _guard = threading.Lock()
 class Reader:
     """A remote file. Readers with equal `identity` share what they have fetched."""
 
-    stride = 1 << 22
+    stride, reach = 1 << 22, 0
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int, identity: Hashable) -> None:
         self._fetch, self._size, self._identity = fetch, size, identity

@@ -8,7 +8,7 @@ from typing import Any
 from ..._errors import Error
 from ..store import Sink, Stat
 from .client import Client, status_of
-from .store import PART, ObjectStore
+from .store import ETAG, PART, ObjectStore
 
 _MOST_COPIED = 1 << 27  # with one request, which must answer within the client's time limit
 
@@ -53,6 +53,22 @@ class S3Store(ObjectStore):
             return True
 
         return self.call("write", path, attempt)
+
+    def _fetch(self, path: str, start: int, stop: int) -> tuple[bytes, str | None]:
+        from fsspec.asyn import sync
+
+        bucket, key, version = self.fs.split_path(path)
+        fields = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{stop - 1}", **self.fs.req_kw}
+
+        async def get() -> tuple[bytes, str]:
+            answer = await self.fs._call_s3("get_object", **fields, **({"VersionId": version} if version else {}))
+            try:
+                return await answer["Body"].read(), ETAG + answer.get("ETag", "").strip('"')
+            finally:
+                answer["Body"].close()
+
+        fetched: tuple[bytes, str] = sync(self.fs.loop, get)
+        return fetched
 
     def _fetch_whole(self, path: str) -> bytes:
         return bytes(self.fs.cat_file(path, start=0))  # without a range, s3fs first asks for the size

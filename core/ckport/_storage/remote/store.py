@@ -81,11 +81,13 @@ class RemoteStore:
 
     def open(self, path: str, stat: Stat) -> OpenFile:
         def fetch(start: int, stop: int) -> bytes:
-            chunk = self._fetch(path, start, stop)
-            if len(chunk) == stop - start:
-                return chunk
-            if self._stat(path) != stat:
+            chunk, version = self._fetch(path, start, stop)
+            is_whole = len(chunk) == stop - start
+            # Asked after the read, so that a range of a newer file cannot pass.
+            if not (is_whole and version == stat.version) and self._stat(path) != stat:
                 raise changed(self.url(path))
+            if is_whole:
+                return chunk
             raise ConnectionError(f"the store gave {len(chunk):,} bytes for a range of {stop - start:,}")
 
         identity = (self._token, path, stat) if stat.version.startswith(ETAG) else object()
@@ -99,12 +101,15 @@ class RemoteStore:
         except FileNotFoundError:
             return None
 
-    def _fetch(self, path: str, start: int, stop: int) -> bytes:
+    def _fetch(self, path: str, start: int, stop: int) -> tuple[bytes, str | None]:
+        """A range, and the file's `Stat.version` if the answer tells it."""
         from fsspec import AbstractFileSystem
 
         # The default goes through a buffered file, which would read megabytes ahead.
         buffered = type(self.fs).cat_file is AbstractFileSystem.cat_file and not self.fs.async_impl
-        return bytes(self.fs.cat_file(path, start=start, end=stop, **({"cache_type": "none"} if buffered else {})))
+        return bytes(
+            self.fs.cat_file(path, start=start, end=stop, **({"cache_type": "none"} if buffered else {}))
+        ), None
 
     def _fetch_whole(self, path: str) -> bytes:
         return bytes(self.fs.cat_file(path))

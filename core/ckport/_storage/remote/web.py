@@ -20,6 +20,7 @@ from .client import Client
 from .store import ETAG, RemoteStore
 
 _LINK = re.compile(r"""href=(?:"([^"]*)"|'([^']*)')""", re.IGNORECASE)
+_MOST_REDIRECTS = 10
 _PATIENCE = 60  # seconds of silence from a server
 
 
@@ -35,11 +36,16 @@ class WebStore(RemoteStore):
         options["client_kwargs"] = {"timeout": timeout, "trust_env": True, **options.get("client_kwargs", {})}
         origin = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/"
         super().__init__(fsspec.filesystem(parts.scheme, **options), client, origin, "/", read_only=True)
+        # For a host that this one redirects to: how to reach the network, and nothing that could be a credential.
+        reach = {key: value for key, value in options.items() if key in ("proxy", "ssl")}
+        self._elsewhere = fsspec.filesystem(
+            parts.scheme, client_kwargs={"timeout": timeout, "trust_env": True}, **reach
+        )
         self.start = unquote(parts.path).rstrip("/")
         self._parts = parts
         self._directories = {self.start} if parts.path.endswith("/") else set()
         self._files: set[str] = set()
-        self._downloads: dict[str, Data] = {}
+        self._downloads: dict[str, tuple[Data, str]] = {}
         self._downloading = threading.Lock()
 
     def _stat(self, path: str) -> Stat | None:
@@ -77,34 +83,32 @@ class WebStore(RemoteStore):
             if answer.status == 416:
                 return Stat(False, 0, "")
             _check(answer)
-            if answer.history and answer.url.path.rstrip("/") == path != answer.url.path:
+            if answer.url.path.rstrip("/") == path != answer.url.path:
                 return Stat(True, 0, "")
-            headers = answer.headers
-            tag = headers.get("ETag", "")
-            version = ETAG + tag.strip('"') if tag.startswith('"') else tag or headers.get("Last-Modified", "")
+            headers, version = answer.headers, _version(answer)
             if answer.status == 206:
                 size = headers.get("Content-Range", "").rpartition("/")[2]
                 self._read(answer, 1)  # so that the connection can be used again
             else:
                 size = headers.get("Content-Length", "")
-        return Stat(False, int(size) if size.isdigit() else self._download(path).size, version)
+        return Stat(False, int(size) if size.isdigit() else self._download(path)[0].size, version)
 
-    def _fetch(self, path: str, start: int, stop: int) -> bytes:
+    def _fetch(self, path: str, start: int, stop: int) -> tuple[bytes, str | None]:
         if path not in self._downloads:
             with self._get(path, Range=f"bytes={start}-{stop - 1}") as answer:
                 _check(answer)
                 if answer.status == 206 and answer.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
-                    return self._read(answer, stop - start)
-        whole = self._download(path)
-        return whole.read(min(start, whole.size), min(stop, whole.size))
+                    return self._read(answer, stop - start), _version(answer)
+        whole, version = self._download(path)
+        return whole.read(min(start, whole.size), min(stop, whole.size)), version
 
-    def _download(self, path: str) -> Data:
+    def _download(self, path: str) -> tuple[Data, str]:
         """The whole file in a temporary one, fetched once, for a server that has no ranges."""
         with self._downloading:
             if path not in self._downloads:
                 with self._get(path) as answer:
                     _check(answer)
-                    self._downloads[path] = Data.spool(iter(lambda: self._read(answer, CHUNK), b""))
+                    self._downloads[path] = Data.spool(iter(lambda: self._read(answer, CHUNK), b"")), _version(answer)
             return self._downloads[path]
 
     def _index(self, path: str) -> str:
@@ -123,17 +127,29 @@ class WebStore(RemoteStore):
         spelt = quote(self._parts.path, "/%:@!$&'()*+,;=") if path == self.start else quote(path)
         query = quote(self._parts.query, "/%:@!$&'()*+,;=?")
         url = URL(self._parts._replace(path=spelt, query=query, fragment="").geturl(), encoded=True)
-        fields = {"auto_decompress": False, **self.fs.kwargs}
-        fields["headers"] = {**fields.get("headers", {}), "Accept-Encoding": "identity", **headers}
-
-        async def begin() -> Any:
-            return await (await self.fs.set_session()).get(url, **fields)
-
-        answer = sync(self.fs.loop, begin)
+        answer = sync(self.fs.loop, self._follow, url, {"Accept-Encoding": "identity", **headers})
         try:
             yield answer
         finally:
             self.fs.loop.call_soon_threadsafe(answer.release)
+
+    async def _follow(self, url: Any, headers: dict[str, str]) -> Any:
+        """The answer at the end of any redirects. aiohttp's own would take the options' headers to another host."""
+        from yarl import URL
+
+        home = url
+        for _ in range(_MOST_REDIRECTS):
+            is_upgrade = (home.scheme, url.scheme) == ("http", "https") and url.is_default_port()
+            is_home = url.host == home.host and (is_upgrade or (url.scheme, url.port) == (home.scheme, home.port))
+            fs = self.fs if is_home else self._elsewhere
+            fields = {"auto_decompress": False, **fs.kwargs, "allow_redirects": False}
+            fields["headers"] = {**fields.get("headers", {}), **headers}
+            answer = await (await fs.set_session()).get(url, **fields)
+            if answer.status not in (301, 302, 303, 307, 308) or "Location" not in answer.headers:
+                return answer
+            answer.release()
+            url = url.join(URL(quote(answer.headers["Location"], "/%:@!$&'()*+,;=?#[]"), encoded=True))
+        raise OSError("the server redirects in a circle")
 
     def _read(self, answer: Any, most: int) -> bytes:
         from fsspec.asyn import sync
@@ -145,6 +161,11 @@ class WebStore(RemoteStore):
             return bytes(taken)
 
         return bytes(sync(self.fs.loop, read))
+
+
+def _version(answer: Any) -> str:
+    tag: str = answer.headers.get("ETag", "")
+    return ETAG + tag.strip('"') if tag.startswith('"') else tag or answer.headers.get("Last-Modified", "")
 
 
 def _check(answer: Any) -> None:

@@ -4,10 +4,11 @@
 """
 
 import re
+from collections.abc import Iterable
 
 from ckport import Checkpoint, Error, Location
 
-from .items import ARRAY_FILE, TOP_FILES, Saved, is_checkpoint
+from .items import ARRAY_FILE, TOP_FILES, Saved, is_checkpoint, is_finished
 from .stores import PROCESS
 from .tree import is_tree
 from .writing import EMPTY_CLASS, HOLDS, check_tree, write_checkpoint
@@ -47,6 +48,9 @@ class Orbax:
 
     def read(self, source: Location) -> Checkpoint:
         return Saved(source).read()
+
+    def is_finished(self, source: Location, earlier: Iterable[Location]) -> bool:
+        return is_finished(source, earlier)
 
     def files(self, source: Location) -> list[Location]:
         return list(dict.fromkeys(Saved(source).files()))

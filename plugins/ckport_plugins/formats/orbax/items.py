@@ -2,7 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from ckport import Checkpoint, Damaged, Location, Metadata, note
@@ -18,10 +20,10 @@ BY_ITEM = "orbax items "
 #: The attribute that holds `custom_metadata` as JSON, unless that is itself a map of strings.
 CUSTOM = "custom_metadata"
 
-_V1_MARKER, _COMMITTED = "orbax.checkpoint", "commit_success.txt"
+_V1_MARKER, COMMITTED = "orbax.checkpoint", "commit_success.txt"
 #: The files that may lie directly in a checkpoint's directory.
 TOP_FILES = (
-    *(METADATA, AGGREGATE, MANIFEST, STEP_METADATA, RECORD, _V1_MARKER, _COMMITTED),
+    *(METADATA, AGGREGATE, MANIFEST, STEP_METADATA, RECORD, _V1_MARKER, COMMITTED),
     *("_sharding", "_strings.json"),
 )
 #: The files of an OCDBT store and Orbax's notes on arrays, from the tree's directory.
@@ -29,7 +31,11 @@ _STORE_FILE = re.compile(r"(ocdbt\.process_\w+/)?(manifest\.\w+|d/[0-9a-f]{32})|
 #: The files of an array, from its own directory.
 ARRAY_FILE = re.compile(r"\.zarray|zarr\.json|(c|\d+)([./]\d+)*")
 _NUMBERED = re.compile(r"(.*[_-])?\d+(\.\d+)?(e-?\d+)?")
+_STEP = re.compile(r"((checkpoint|ckpt|step)[_-])?\d+")
 _UNFINISHED = ".orbax-checkpoint-tmp"
+_MOST_UNFINISHED = 8  # more unmarked steps in a row come from an Orbax that writes no marker
+#: The step metadata of ckport's first release, which wrote no marker.
+_FIRST_RELEASE = {"item_handlers", CUSTOM}
 
 
 def is_checkpoint(directory: Location) -> bool:
@@ -37,13 +43,29 @@ def is_checkpoint(directory: Location) -> bool:
         return False
     if is_tree(directory) or any((directory / name).is_file() for name in (STEP_METADATA, _V1_MARKER)):
         return True
-    if is_tree(directory / DEFAULT) or ((directory / MANIFEST).is_file() and (directory / "_sharding").is_file()):
+    if _is_item(directory / DEFAULT) or ((directory / MANIFEST).is_file() and (directory / "_sharding").is_file()):
         return True
     # An old step has no mark of its own. A directory of whole checkpoints, or of steps, must not pass for one.
     trees = [name for name in directory.names() if is_tree(directory / name)] if _is_numbered(directory.name) else []
     return bool(trees) and not any(
         _is_numbered(name) or _UNFINISHED in name or (directory / name / STEP_METADATA).is_file() for name in trees
     )
+
+
+def _is_item(directory: Location) -> bool:
+    """A tree that was saved by itself has its own step metadata, and the item of a step has none."""
+    return is_tree(directory) and not (directory / STEP_METADATA).is_file()
+
+
+def is_finished(step: Location, earlier: Iterable[Location]) -> bool:
+    """Orbax marks a finished save on object stores, and since 0.12.3 everywhere. Only the steps before tell which."""
+    if _is_marked(step) or not step.is_dir() or not any(map(_is_marked, islice(earlier, _MOST_UNFINISHED))):
+        return True
+    return _step_metadata(step).keys() == _FIRST_RELEASE
+
+
+def _is_marked(step: Location) -> bool:
+    return (step / COMMITTED).is_file()
 
 
 def _is_numbered(name: str) -> bool:
@@ -59,10 +81,10 @@ class Saved:
         self._trees: dict[str, Tree] = {}  # by item; "" is the directory itself
         self._json: dict[str, Location] = {}
         handlers = self._said.get("item_handlers")
+        self._handlers = handlers if isinstance(handlers, dict) else {}
         if _has_own_tree(directory) or (isinstance(handlers, str) and not (directory / DEFAULT).is_dir()):
             self._trees[""] = Tree(directory)
             return
-        self._handlers = handlers if isinstance(handlers, dict) else {}
         for name in sorted({*self._handlers, *(name for name in directory.names() if (directory / name).is_dir())}):
             self._add_item(name)
         if not self._trees and not self._json:
@@ -75,7 +97,7 @@ class Saved:
         if _has_own_tree(item):
             self._trees[name] = Tree(item)
             return
-        inside = [each for each in item.names() if each != _COMMITTED]
+        inside = [each for each in item.names() if each != COMMITTED]
         if name == "metrics" and inside in ([], ["metrics"]):
             return  # the manager's own record of which step is best, which it does not restore either
         if len(inside) == 1 and (inside[0] in (JSON_FILE, "data.json") or "Json" in handler):
@@ -113,15 +135,26 @@ class Saved:
     def files(self) -> Iterator[Location]:
         """Its own files, and nothing that someone has put among them."""
         for item, tree in self._trees.items():
-            tree.read()
+            if not self._owns(item):
+                continue
+            with suppress(Damaged):  # what can still be told must not stay and mix with a new tree
+                tree.read()
             directory = self._directory / item if item else self._directory
             yield from (directory / name for name in directory.walk() if _belongs(name, tree))
             yield from tree.string_files
-        for file in self._json.values():
-            yield from filter(Location.is_file, (file, file.parent / _COMMITTED))
+        for item, file in self._json.items():
+            if self._owns(item):
+                yield from filter(Location.is_file, (file, file.parent / COMMITTED))
         if "" not in self._trees:
-            names = (*TOP_FILES, "metrics/metrics", f"metrics/{_COMMITTED}")
+            names = (*TOP_FILES, "metrics/metrics", f"metrics/{COMMITTED}")
             yield from filter(Location.is_file, (self._directory / name for name in names))
+
+    def _owns(self, item: str) -> bool:
+        """Whether a directory that opens as an item surely is one, and no checkpoint of its own that lies here."""
+        if item == "" or self._handlers:
+            return item == "" or item in self._handlers
+        is_step = _STEP.fullmatch(self._directory.name) or self._said or (self._directory / _V1_MARKER).is_file()
+        return not (self._directory / item / STEP_METADATA).is_file() and bool(is_step or len(self._trees) == 1)
 
 
 def _has_own_tree(directory: Location) -> bool:

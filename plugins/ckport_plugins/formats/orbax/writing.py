@@ -26,7 +26,7 @@ from ckport import (
 )
 
 from ..msgpack import holds_value, write_msgpack
-from .items import BY_ITEM, CUSTOM, DEFAULT, JSON_FILE, RECORD, STEP_METADATA, TOP_FILES
+from .items import BY_ITEM, COMMITTED, CUSTOM, DEFAULT, JSON_FILE, RECORD, STEP_METADATA, TOP_FILES
 from .stores import PROCESS
 from .tree import AGGREGATE, DICT_KEY, METADATA, NUMBERS, PLACEHOLDER, SEQUENCE_KEY, STRINGS, array_name, pointer_keys
 
@@ -35,6 +35,7 @@ _HANDLERS = {
     "json": "orbax.checkpoint._src.handlers.json_checkpoint_handler.JsonCheckpointHandler",
 }
 _DTYPES = {bool: "bool", int: "int64", float: "float64"}
+_MARK = "The checkpoint is complete.\n"
 _LONGEST_NAME = 255  # in bytes, on nearly every file system
 
 # Orbax gives tuples back as lists and classes as dicts, but tells them apart when they are empty.
@@ -117,17 +118,18 @@ def write_checkpoint(ckpt: Checkpoint, target: Location, *, as_step: bool) -> Lo
     handlers: Any = _HANDLERS["tree"] if items is None else {name: _HANDLERS[kind] for name, kind in items.items()}
     if ckpt.metadata.record is not None:
         _put(target / RECORD, ckpt.metadata.record)
-    said = {"item_handlers": handlers, CUSTOM: _custom(ckpt.metadata.attributes)}
-    _put(target / STEP_METADATA, json.dumps(said))
     if items is None:
         _write_tree(root, target)
-        return target / METADATA
-    for name, kind in items.items():
+    for name, kind in (items or {}).items():
         if kind == "json":
             _put(target / name / JSON_FILE, json.dumps(ckpt.subtree((name,)).to_tree()))
         else:
-            _write_tree(root if list(items) == [DEFAULT] else root[name], target / name)
-    return target / STEP_METADATA
+            _write_tree(root if list(items or ()) == [DEFAULT] else root[name], target / name)
+        _put(target / name / COMMITTED, _MARK)
+    said = {"item_handlers": handlers, "metrics": {}, CUSTOM: _custom(ckpt.metadata.attributes)}
+    _put(target / STEP_METADATA, json.dumps(said))
+    _put(target / COMMITTED, _MARK)  # without it, Orbax on gs:// lists no step, and its clean-up deletes the directory
+    return target / COMMITTED
 
 
 def _items(ckpt: Checkpoint) -> dict[str, str]:
@@ -149,24 +151,26 @@ def _custom(attributes: Mapping[str, str]) -> Any:
 
 
 def _write_tree(root: Node, directory: Location) -> None:
+    """The files that make a directory a tree come last, since a remote store publishes them in this order."""
     strings: dict[str, Any] = {}
+    for keys, _, leaf in _leaves(root, (), ()):
+        kind, name = _value_type(leaf), array_name(keys)
+        if kind == "string":
+            *above, last = pointer_keys(name)
+            reduce(lambda node, key: node.setdefault(key, {}), above, strings)[last] = leaf
+        elif kind in ("np.ndarray", "scalar"):
+            _write_array(leaf if type(leaf) is Tensor else _as_tensor(leaf), directory / name)
+    if strings:
+        _put(directory / STRINGS, json.dumps(strings))
     with (directory / METADATA).create() as out:
         out.write(b'{"tree_metadata": {')
         for number, (keys, described, leaf) in enumerate(_leaves(root, (), ())):
-            kind, name = _value_type(leaf), array_name(keys)
-            if kind == "string":
-                *above, last = pointer_keys(name)
-                reduce(lambda node, key: node.setdefault(key, {}), above, strings)[last] = leaf
-            elif kind in ("np.ndarray", "scalar"):
-                _write_array(leaf if type(leaf) is Tensor else _as_tensor(leaf), directory / name)
             skip = "true" if leaf is None or type(leaf) is Node else "false"
             out.write(
                 f'{", " if number else ""}{json.dumps(str(keys))}: {{"key_metadata": [{", ".join(described)}], '
-                f'"value_metadata": {{"value_type": "{kind}", "skip_deserialize": {skip}}}}}'.encode()
+                f'"value_metadata": {{"value_type": "{_value_type(leaf)}", "skip_deserialize": {skip}}}}}'.encode()
             )
         out.write(b'}, "use_ocdbt": false, "use_zarr3": false, "store_array_data_equal_to_fill_value": true}')
-    if strings:
-        _put(directory / STRINGS, json.dumps(strings))
     with (directory / AGGREGATE).create() as out:  # Orbax before 0.6 finds the structure only here
         write_msgpack(_placeholders(root, ()), out)
 
