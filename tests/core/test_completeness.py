@@ -116,8 +116,12 @@ def test_keys_and_text_as_bytes_are_no_loss(value):
 
 
 def test_tensorflows_object_graph_is_no_loss():
-    for index in sorted((CORPUS / "tensorflow").rglob("*.index")):
-        assert not [text for text in ckport.convert(index, "out.orbax", dry_run=True).losses if "bytes at" in text]
+    graph = ("_CHECKPOINTABLE_OBJECT_GRAPH",)
+    indexes = [index for index in sorted((CORPUS / "tensorflow").rglob("*.index")) if graph in ckport.open(index)]
+    assert indexes
+    for index in indexes:
+        add_weight = [lambda ckpt: ckpt.replace({graph: ckpt[graph], ("w",): ckport.Tensor.from_array(floats(2))})]
+        assert ckport.convert(index, "out.safetensors", transforms=add_weight, dry_run=True).losses == ()
 
 
 def unmark(step):

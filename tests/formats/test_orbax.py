@@ -231,7 +231,7 @@ def test_force_replaces_the_checkpoint_and_nothing_among_it(case):
     ckport.save({"other": W}, source / "export.safetensors")
     assert list(ckport.load(source / "export.safetensors")) == ["other"]
     ckport.save({"w": W}, source, format="orbax", overwrite=True)
-    own = {"_METADATA", "_CHECKPOINT_METADATA", "checkpoint", "w/.zarray", "w/0.0"}
+    own = {"_METADATA", "_CHECKPOINT_METADATA", "checkpoint", "commit_success.txt", "w/.zarray", "w/0.0"}
     assert set(snapshot(source)) == own | {"README.md", "export.safetensors"}
     assert exactly(LOADERS["pytree"](source)) == exactly({"w": W})
 

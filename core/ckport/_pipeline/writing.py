@@ -121,7 +121,6 @@ class Plan:
                     verify(native, found, holds_of(writer.entry), staging.checksums)
             _check_losses(policy, notes)  # a tensor may have told of one as it streamed
             placement.context._check_unchanged()
-            placement.context._close()  # Windows cannot replace a source that is open
             yield staging
 
     def _explaining(self) -> AbstractContextManager[None]:

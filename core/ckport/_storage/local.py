@@ -51,7 +51,7 @@ class _Reader:
     __slots__ = ("_fd", "_path", "_reads", "_stat", "reach")
     stride = CHUNK
     _kept: set[int] = set()  # noqa: RUF012
-    _MOST_KEPT = 64
+    _MOST_KEPT = 0 if os.name == "nt" else 64  # Windows can neither rename nor remove a file that is open
 
     def __init__(self, path: str, stat: Stat) -> None:
         self._path, self._stat, self._reads, self.reach = path, stat, 0, 0

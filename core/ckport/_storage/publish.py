@@ -96,7 +96,7 @@ class Swap:
         return os.path.islink(place) and os.readlink(place) == self._link_text(name)
 
     def _journalled(self, incoming: list[str], outgoing: list[str], sync: bool) -> None:
-        by_links = bool(outgoing) and self._store.is_local and self._link_old(outgoing)
+        by_links = bool(outgoing) and self._store.is_local and os.name == "posix" and self._link_old(outgoing)
         inside = self._stage.rpartition("/")[0] != self._base.rstrip("/")
         journal = {"version": 1, "inside": inside, "incoming": incoming, "outgoing": outgoing}
         self._write("journal", json.dumps(journal).encode(), sync)
@@ -149,7 +149,7 @@ class Swap:
                     os.link(place, kept)
             os.symlink("old", f"{self._stage}/current")
         except OSError as error:
-            if error.errno not in _NO_LINKS and os.name != "nt":
+            if error.errno not in _NO_LINKS:
                 raise
             return False
         return True
@@ -185,6 +185,10 @@ class Swap:
             self._store.move(source, target)
         except (IsADirectoryError, NotADirectoryError):
             return self._store.is_local and exchange(source, target)
+        except PermissionError:
+            if os.name != "nt" or os.path.isdir(source) == os.path.isdir(target):
+                raise
+            return False  # Windows' word for the same
         return True
 
     def _write(self, name: str, content: bytes, sync: bool) -> None:

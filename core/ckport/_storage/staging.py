@@ -68,7 +68,6 @@ class Staging(Draft):
 
     def take_over(self, other: Staging) -> None:
         """Move the files of another result for the same directory here, so that both are published in one swap."""
-        other.target._visit.close()
         for name in other.created.names:
             self._store.move(f"{other._new}/{name}", f"{self._new}/{name}")
             self.created.names.pop(name, None)
@@ -78,7 +77,6 @@ class Staging(Draft):
     def publish(self, outgoing: list[str], *, sync: bool) -> None:
         """Put the staged files in place, and remove `outgoing`. Call it inside `locked`."""
         store, names = self._store, list(self.created.names)
-        self.target._visit.close()  # Windows cannot rename an open file
         if self._home != self._base and self._destination.name in outgoing:
             raise Error(f"{self._destination} is a directory that cannot be replaced by a file. Choose another name.")
         if outgoing and store.is_local:
