@@ -64,7 +64,7 @@ def main() -> None:
     assert not list(Path().rglob(".ckport-*")), "a staging directory was left"
     os.chdir(start)
     shutil.rmtree(scratch)  # on Windows this fails if a file is still open
-    print(f"ckport works under Python {platform.python_version()} on {platform.system()}.")
+    print(f"ckport works under Python {platform.python_version()} on {sys.platform}.")
 
 
 if __name__ == "__main__":

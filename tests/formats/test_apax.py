@@ -169,12 +169,11 @@ def test_a_result_that_training_would_not_find_is_noted(tmp_path, options, said)
     assert said in " ".join(notes) if said else not notes
 
 
-def test_a_step_in_latest_is_replaced_whole_or_not_at_all(case, tmp_path):
+def test_a_step_in_latest_is_replaced_whole(case, tmp_path):
     own, copy = case("apax/v0.14-trained") / "model", tmp_path / "copy"
-    before = snapshot(own / "latest")
     ckport.convert(own, copy, dst_format="apax", step="latest")
     options = {"dst_format": "apax", "step": "latest", "transforms": ["cast float16"], "overwrite": True}
     ckport.convert(copy, copy, **options)
     assert not ckport.diff(copy / "latest", copy / "best") and ckport.diff(copy / "latest", own / "latest")
-    assert "stays as it is" in " ".join(ckport.convert(own, own, **options).notes)
-    assert snapshot(own / "latest") == before
+    ckport.convert(own, own, **options)
+    assert not ckport.diff(own / "latest", copy / "latest")

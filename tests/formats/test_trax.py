@@ -254,11 +254,11 @@ class TestTrajectories:
         assert len(shard) == 7 + 6
         assert plain(shard[:2]) == plain(unpickle(self.SOURCE / "0/1.pkl"))
 
-    def test_force_spares_what_is_no_shard(self, case):
+    def test_a_checkpoint_written_among_the_shards_removes_nothing(self, case):
         dumps = case("trax/trajectories-nested") / "trajectories"
         (dumps / "notes.txt").write_text("mine")
         ckport.save({"w": floats(1)}, dumps, format="orbax", overwrite=True)
-        assert (dumps / "notes.txt").exists() and not (dumps / "0/1.pkl").exists()
+        assert (dumps / "notes.txt").exists() and (dumps / "0/1.pkl").exists()
 
     def test_in_place_nothing_is_doubled(self, case):
         dumps = case("trax/trajectories-nested") / "trajectories"

@@ -71,17 +71,25 @@ class Placement:
         return self.is_run or (self.step is not None and self.writer.has("steps"))
 
     def own_steps(self, target: Location) -> list[Step]:
-        """The steps in the format's own layout at a target, real or staged."""
-        if not self.has_own_layout:
-            return []
-        directory = target if self.is_run else target.parent
-        steps = list(self.writer.call("steps", directory._fresh())) if directory.is_dir() else []
-        label = next((step.label for step in steps if step.number is not None), None)
+        """The steps in the format's own layout at a target, real or staged, that have the preferred label."""
+        steps = self._listed(target)
+        label = _main_label(steps)
         return [step for step in steps if step.label == label]
 
     def same_steps(self) -> list[Step]:
-        """Those that are there with the result's number."""
-        return [step for step in self.own_steps(self.target) if step.number == self.step]
+        """Those that are there with the result's number, under any label."""
+        return [step for step in self._listed(self.target) if step.number == self.step]
+
+    def main_label(self) -> str | None:
+        return _main_label(self._listed(self.target))
+
+    def _listed(self, target: Location) -> list[Step]:
+        directory = target if self.is_run else target.parent
+        return list(self.writer.call("steps", directory._fresh())) if self.has_own_layout and directory.is_dir() else []
+
+
+def _main_label(steps: list[Step]) -> str | None:
+    return next((step.label for step in steps if step.number is not None), None)
 
 
 def place(ckpt: Checkpoint, destination: Location, writer: Bound, context: Context, *, as_step: bool) -> Placement:

@@ -53,7 +53,7 @@ def replacement(placement: Placement, created: Created) -> Replacement:
 
     found = Replacement(files, entries)
     if blocking := [name for name in entries if name not in created.renewed]:
-        what = base / blocking[0] if placement.step is None else f"step {placement.step}"
+        what = f"step {placement.step}" if placement.step is not None and old else base / blocking[0]
         found.obstacle = f"{what} is there already. Pass --force (overwrite=True) to replace it."
     elif occupant:
         found.obstacle = f"it holds {base / occupant[0]} already. Pass --force (overwrite=True) to write beside that."
@@ -80,7 +80,10 @@ def _old_checkpoints(placement: Placement, created: Created, taken: Collection[s
     target, writer = placement.target._fresh(), placement.writer
     if placement.has_own_layout:
         for step in placement.same_steps():
-            yield list(writer.call("files", step.location)) if writer.has("files") else _files_in(step)
+            files = list(writer.call("files", step.location)) if writer.has("files") else _files_in(step)
+            # Under a further label, such as "latest" beside "best", the writer may not have put this step.
+            if step.label == placement.main_label() or any(name in taken for name in _names(target.parent, files)):
+                yield files
         return
     if not target.is_dir():
         yield own_files(target, placement, damaged=True)

@@ -89,7 +89,7 @@ class Apax:
             layout=chosen if chosen in _PREFIXES else "apax manager",
             companions={} if text is None else {_CONFIG: Data.of(_fitted(text, target, _members(ckpt)))},
         )
-        runs = _runs_to_write(ckpt, target, step, latest)
+        runs = _runs_to_write(ckpt, latest)
         for run in runs:
             newest = next((each for each in present if each.label == run), None)
             if newest is not None and (newest.number or 0) > step:
@@ -97,7 +97,7 @@ class Apax:
         if type(epoch := ckpt.get(("epoch",))) is int and epoch != step:
             note(f"Step {epoch} was relabelled as step {step}, but apax counts on from its epoch, which stays {epoch}.")
         if "latest" not in runs and latest is not False:
-            _note_why_not_resumed(ckpt, target, step, latest)
+            _note_why_not_resumed(ckpt, target, latest)
         return ckpt
 
     def write(self, ckpt: Checkpoint, target: Location, *, step: int, latest: bool | None = None) -> Location:
@@ -105,7 +105,7 @@ class Apax:
             there = target.destination / _CONFIG
             with (target / _CONFIG).create(replace=there.is_file() and there.read() == config.read()) as out:
                 out.write(config)
-        for run in _runs_to_write(ckpt, target.destination, step, latest):
+        for run in _runs_to_write(ckpt, latest):
             place = _place(ckpt, target / run, step)
             commit = write_checkpoint(ckpt, place, as_step=place.name == str(step))
         return commit
@@ -122,8 +122,8 @@ def _place(ckpt: Checkpoint, run: Location, step: int) -> Location:
     return run / f"{_PREFIXES[str(ckpt.metadata.layout)]}{step}"
 
 
-def _runs_to_write(ckpt: Checkpoint, model: Location, step: int, latest: bool | None) -> tuple[str, ...]:
-    is_resumed = _wants_latest(ckpt, latest) and _can_resume(ckpt) and not _is_taken(ckpt, model, step)
+def _runs_to_write(ckpt: Checkpoint, latest: bool | None) -> tuple[str, ...]:
+    is_resumed = _wants_latest(ckpt, latest) and _can_resume(ckpt)
     return ("latest", "best") if is_resumed else ("best",)
 
 
@@ -137,21 +137,13 @@ def _can_resume(ckpt: Checkpoint) -> bool:
     return "epoch" in ckpt.children() and {"step", "opt_state"} <= set(ckpt.children(("model",)))
 
 
-def _is_taken(ckpt: Checkpoint, model: Location, step: int) -> bool:
-    """Only best/ is cleared for a new step. In latest/, an OCDBT store would stay and hide the new arrays."""
-    return any(name.endswith("manifest.ocdbt") for name in _place(ckpt, model / "latest", step).walk())
-
-
-def _note_why_not_resumed(ckpt: Checkpoint, model: Location, step: int, latest: bool | None) -> None:
+def _note_why_not_resumed(ckpt: Checkpoint, model: Location, latest: bool | None) -> None:
     is_wanted = _wants_latest(ckpt, latest)
     if is_wanted and not _can_resume(ckpt):
         note(
             "Nothing was written to latest/, because training resumes only from epoch, model/step and model/opt_state."
         )
-    elif is_wanted:
-        place = _place(ckpt, model / "latest", step)
-        note(f"{place} stays as it is, and training resumes from that. To resume from the result, write a new model.")
-    elif _can_resume(ckpt) and not (model / "latest").exists():
+    elif not is_wanted and _can_resume(ckpt) and not (model / "latest").exists():
         note(
             "apax resumes training only from latest/. Without it, it starts anew and prunes this step. "
             "To train on, pass --step latest or --to 'apax latest=true'."
