@@ -5,11 +5,25 @@ structure record.
 """
 
 import json
+import math
+import re
 from typing import Any
 
-from ckport import Checkpoint, Damaged, Error, Holds, Location, Metadata, Size, Tensor, check_limit, dtypes
+from ckport import (
+    Checkpoint,
+    Context,
+    Damaged,
+    Data,
+    Error,
+    Holds,
+    Location,
+    Metadata,
+    Tensor,
+    check_limit,
+    dtypes,
+)
 
-from .hub import Hub
+from .hub import BIN, SAFETENSORS, Hub, is_hub_file
 from .json_file import parse_json
 
 _DTYPES = {
@@ -27,14 +41,14 @@ _DTYPES = {
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _METADATA, _RECORD = "__metadata__", "ckport"
-# transformers refuses metadata that lacks "format". This marks one that is there only for the record's sake.
-_ADDED = "ckport.added"
+# transformers 4 refuses a file whose "format" is not one of these. The marks let a reader take ours away again.
+_FORMATS = ("pt", "tf", "flax", "mlx")
+_ADDED, _OWN_FORMAT = "ckport.added", "ckport.format"
 _LARGEST_HEADER = 100_000_000  # the library's own limit
+_DTYPE_CODE = re.compile(r"[A-Z]+\d+(_[A-Z\d]+)?")
 
-HUB = Hub(".safetensors", ("model", "diffusion_pytorch_model", "adapter_model"))
 
-
-class Safetensors:
+class Safetensors(Hub):
     """A safetensors file, or a Hugging Face directory of them.
 
     shard=SIZE writes shards and an index. ties=once stores tied weights under one name, as save_model does.
@@ -42,22 +56,26 @@ class Safetensors:
     Example: ckport convert pytorch_model/ model/ --to 'safetensors shard=5GB'
     """
 
+    suffix = SAFETENSORS
     holds = Holds(dtypes=_CODES, record=True, attributes=True, directory=True)
 
     def sniff(self, source: Location) -> bool:
         head = source.head
-        return (head[8:9] == b"{" and head[5:8] == b"\0\0\0") or HUB.claims(source)
+        return (head[8:9] == b"{" and head[5:8] == b"\0\0\0") or self.claims(source)
 
-    def locate(self, source: Location) -> Location | None:
-        return HUB.locate(source)
+    def read(self, source: Location, context: Context) -> Checkpoint:
+        def read_bin(file: Location) -> Checkpoint:  # a pipeline may have components in both formats
+            from .torch import read_torch
 
-    def read(self, source: Location) -> Checkpoint:
-        return HUB.read(source, _read_file)
+            return read_torch(file.data(), context.registry)
 
-    def write(
-        self, ckpt: Checkpoint, target: Location, step: float | None = None, *, shard: Size | None = None
-    ) -> Location:
-        return HUB.write(ckpt, target, shard, step is not None, _write_file)
+        return self.read_with(source, {SAFETENSORS: _read_file, BIN: read_bin})
+
+    def read_file(self, file: Location, context: Context) -> Checkpoint:
+        return _read_file(file)
+
+    def write_file(self, ckpt: Checkpoint, file: Location, instead_of: Location | None) -> None:
+        _write_file(ckpt, file, instead_of)
 
 
 def _read_file(source: Location) -> Checkpoint:
@@ -66,27 +84,56 @@ def _read_file(source: Location) -> Checkpoint:
     text = data.slice(8, start)
     check_limit("header", text.size, "bytes of header")
     header = parse_json(text.read(), "its header")
+    if not isinstance(header, dict):
+        raise Damaged("its header is not a JSON object")
     attributes = header.pop(_METADATA, None) or {}
-    if not all(isinstance(value, str) for value in attributes.values()):
-        raise Damaged("its __metadata__ holds more than strings")
-    tensors, end = {}, 0
-    for name, entry in header.items():
-        if entry["dtype"] not in _DTYPES:
-            raise Error(f"'{name}' has the dtype {entry['dtype']!r}, which ckport does not read.")
-        low, high = entry["data_offsets"]
-        tensors[name,] = Tensor(_DTYPES[entry["dtype"]], entry["shape"], data.slice(start + low, start + high))
+    if not isinstance(attributes, dict) or not all(isinstance(value, str) for value in attributes.values()):
+        raise Damaged(f"its {_METADATA} is not a map of strings")
+    try:
+        "".join([*header, *attributes, *attributes.values()]).encode()
+    except UnicodeEncodeError as error:  # JSON can spell half a surrogate pair
+        raise Damaged("its header has text that is not Unicode") from error
+    body = data.slice(start)
+    tensors = {(name,): _tensor(name, entry, body) for name, entry in header.items()}
+    end = 0
     for low, high in sorted(entry["data_offsets"] for entry in header.values()):
         if low != end:
             raise Damaged("its tensors overlap or leave a gap")
         end = high
-    if start + end != data.size:
-        raise Damaged(f"it has {data.size - start - end:,} bytes after its last tensor")
-    attributes.pop(attributes.pop(_ADDED, None), None)
+    if end != body.size:
+        raise Damaged(f"it has {body.size - end:,} bytes after its last tensor")
+    if attributes.pop(_ADDED, None) == "format":
+        attributes.pop("format", None)
+    if _OWN_FORMAT in attributes:
+        attributes["format"] = attributes.pop(_OWN_FORMAT)
     record = attributes.pop(_RECORD, None)
     return Checkpoint(tensors, metadata=Metadata(attributes=attributes, record=record))
 
 
-def _write_file(ckpt: Checkpoint, target: Location) -> None:
+def _tensor(name: str, entry: Any, body: Data) -> Tensor:
+    if not isinstance(entry, dict):
+        raise Damaged(f"its header's entry for {name!r} is not a JSON object")
+    code, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
+    if not isinstance(code, str) or code not in _DTYPES:
+        if isinstance(code, str) and _DTYPE_CODE.fullmatch(code):
+            raise Error(f"'{name}' has the dtype {code!r}, which ckport does not read.")
+        raise Damaged(f"{name!r} has the dtype {code!r:.80}, which is none of safetensors'")
+    if not isinstance(shape, list):
+        raise Damaged(f"{name!r} has the shape {shape!r:.80}, which is not a list")
+    low, high = offsets if isinstance(offsets, list) and len(offsets) == 2 else (None, None)
+    if type(low) is not int or type(high) is not int or not 0 <= low <= high:
+        raise Damaged(f"{name!r} has the data_offsets {offsets!r:.80}, which are not a range of bytes")
+    try:
+        tensor = Tensor(_DTYPES[code], shape, body.slice(low, high))
+    except Damaged as error:
+        raise Damaged(f"at {name!r}, {error}") from error
+    # The file's size bounds every other tensor's axes.
+    if low == high and math.prod(filter(None, shape)) * dtypes.itemsize(tensor.dtype) >= 1 << 63:
+        raise Damaged(f"{name!r} has the shape {shape!r:.80}, which no array can have")
+    return tensor
+
+
+def _write_file(ckpt: Checkpoint, target: Location, instead_of: Location | None) -> None:
     if (_METADATA,) in ckpt:
         raise Error(f"safetensors keeps the name {_METADATA} for itself. Rename that tensor.")
     # Widest first, as the library does, so that every tensor is aligned.
@@ -103,15 +150,18 @@ def _write_file(ckpt: Checkpoint, target: Location) -> None:
     attributes = dict(ckpt.metadata.attributes)
     if ckpt.metadata.record is not None:
         attributes[_RECORD] = ckpt.metadata.record
-    if attributes and "format" not in attributes and ckpt.metadata.record is not None:
+    is_for_hub = is_hub_file(target.name)
+    if "format" not in attributes and (is_for_hub or ckpt.metadata.record is not None):
         attributes |= {"format": "pt", _ADDED: "format"}
+    elif is_for_hub and attributes["format"] not in _FORMATS:
+        attributes |= {"format": "pt", _OWN_FORMAT: attributes["format"]}
     if attributes:
         header = {_METADATA: attributes, **header}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > _LARGEST_HEADER:
         raise Error("its header would be over safetensors' 100 MB. Drop large plain values, or pass shard=SIZE.")
-    with target.create() as out:
+    with target.create(instead_of=instead_of) as out:
         out.write(len(text).to_bytes(8, "little") + text)
         for _, tensor in ordered:
             out.write_tensor(tensor)

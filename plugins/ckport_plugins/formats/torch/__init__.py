@@ -1,10 +1,9 @@
 """What `torch.save` has written since torch 1.0."""
 
-from ckport import Checkpoint, Context, Data, Holds, Kind, Location, Registry, Size
+from ckport import Checkpoint, Context, Data, Holds, Kind, Location, Registry
 
-from ..hub import Hub
+from ..hub import BIN, Hub
 from ..pickle import to_checkpoint
-from ..safetensors import HUB as SAFETENSORS
 from ..zip import Archive, first_name
 from .archive import read_archive, root_of, write_archive
 from .stream import MAGIC, load_stream
@@ -12,7 +11,6 @@ from .tensors import STORAGES
 
 __all__ = ["Torch", "read_torch", "write_torch"]
 
-_HUB = Hub(".bin", ("pytorch_model", "diffusion_pytorch_model", "adapter_model"))
 _FLOAT8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 _DTYPES = {*STORAGES, "uint16", "uint32", "uint64", "complex32", *(f"float8_{variant}" for variant in _FLOAT8)}
 
@@ -30,12 +28,12 @@ def read_torch(data: Data, registry: Registry, constants: bool = False) -> Check
     return to_checkpoint(load_stream(data), registry)
 
 
-def write_torch(ckpt: Checkpoint, target: Location) -> None:
-    with target.create() as out:
+def write_torch(ckpt: Checkpoint, target: Location, instead_of: Location | None = None) -> None:
+    with target.create(instead_of=instead_of) as out:
         write_archive(ckpt, out)
 
 
-class Torch:
+class Torch(Hub):
     """torch.save's zip and older stream, TorchScript, and Hugging Face directories. Devices do not matter.
 
     A whole module opens as its state_dict(); constants=true adds a script's constants. Sparse and quantized tensors
@@ -44,6 +42,7 @@ class Torch:
     Example: ckport convert epoch=1-step=4.ckpt model.safetensors -t 'subtree state_dict'
     """
 
+    suffix = BIN
     holds = Holds(
         dtypes=_DTYPES,
         sep=None,
@@ -61,17 +60,13 @@ class Torch:
         if name := first_name(source.head):
             is_usual = name.partition("/")[2] in ("data.pkl", "version")
             return is_usual or (not name.endswith(".npy") and root_of(Archive(source.data())) is not None)
-        # Where a directory has both, from_pretrained takes the safetensors.
-        return bool(MAGIC.match(source.head)) or (_HUB.claims(source) and not SAFETENSORS.claims(source))
-
-    def locate(self, source: Location) -> Location | None:
-        found = _HUB.locate(source)
-        return _HUB.weights(found) if found is not None and SAFETENSORS.claims(found) else found
+        return bool(MAGIC.match(source.head)) or self.claims(source)
 
     def read(self, source: Location, context: Context, *, constants: bool = False) -> Checkpoint:
-        return _HUB.read(source, lambda file: read_torch(file.data(), context.registry, constants))
+        return self.read_with(source, {BIN: lambda file: read_torch(file.data(), context.registry, constants)})
 
-    def write(
-        self, ckpt: Checkpoint, target: Location, step: float | None = None, *, shard: Size | None = None
-    ) -> Location:
-        return _HUB.write(ckpt, target, shard, step is not None, write_torch)
+    def read_file(self, file: Location, context: Context) -> Checkpoint:
+        return read_torch(file.data(), context.registry)
+
+    def write_file(self, ckpt: Checkpoint, file: Location, instead_of: Location | None) -> None:
+        write_torch(ckpt, file, instead_of)

@@ -1,0 +1,75 @@
+"""Whether `from_pretrained` will take the new weights from the destination, and build the right model for them."""
+
+from collections.abc import Collection, Mapping
+
+from ckport import Data, Location, note
+
+from .config import Config, contradictions, differences, main_dtype
+from .names import ADAPTER, SAFETENSORS, Name, suffix_of
+from .weights import Weights
+
+
+def note_rivals(
+    directory: Location, there: Mapping[str, Name], name: Name, suffix: str, *, brought: Collection[str]
+) -> None:
+    """Note the weights that are `there` and stay. `brought` are the files that come from the source."""
+    new = name.file(suffix)
+    for file, other in there.items():
+        is_replaced = other == name and suffix_of(file) == suffix
+        if is_replaced or other.variant != name.variant or file in brought:
+            continue
+        instead = f"from_pretrained will load {directory / file}, which stays, and not {new}."
+        if other == name and suffix == SAFETENSORS:
+            note(f"from_pretrained prefers the new {new} to {directory / file}.")
+        elif other == name:
+            note(f"{instead} Remove it, or write to another directory.", loss=True)
+        elif name.stem != ADAPTER and (other.stem != ADAPTER or _is_adapters_alone(directory, brought)):
+            note(f"{instead} To replace it, name {directory / other.file(suffix)} as the destination.", loss=True)
+
+
+def _is_adapters_alone(directory: Location, brought: Collection[str]) -> bool:
+    """Beside a base model's config, an adapter is loaded on top of that model's weights, and not in their place."""
+    names = {*directory.names(), *brought}
+    return Name(ADAPTER).config in names and Name().config not in names
+
+
+def followed(source: Data, weights: Weights) -> Data:
+    """The source's config, with the dtype that a cast has given the weights. Otherwise it stays to the byte."""
+    config, dtype = Config.parse(source), main_dtype(weights.tensors)
+    if config is None or dtype is None or not weights.is_cast or config.with_dtype(dtype) == config:
+        return source
+    return config.with_dtype(dtype).data()
+
+
+def settle_config(source: Data | None, place: Location, weights: Weights, *, may_renew: bool) -> bool:
+    """Whether the source's config is to be written at `place`. Notes what the one that ends up there gets wrong."""
+    own = None if source is None else Config.parse(source)
+    final = None if source is None else Config.parse(followed(source, weights))
+    is_written = source is not None
+    if place.is_file():
+        old = Config.parse(place.data())
+        is_written = may_renew and _is_outdated(old, final, main_dtype(weights.tensors))
+        final = final if is_written else old
+    if final is not None and (fault := _fault(final, own, weights)):
+        note(f"{place} does not fit the weights: {fault}. Correct it before loading them.", loss=True)
+    return is_written
+
+
+def _is_outdated(old: Config | None, new: Config | None, dtype: str | None) -> bool:
+    """Whether `old` is the same config, from before the tensors had `dtype`."""
+    if old is None or new is None:
+        return False
+    return old != new and old.differs_only_in_dtype(new) and new.dtype in (dtype, None)
+
+
+def _fault(config: Config, own: Config | None, weights: Weights) -> str | None:
+    is_own = own is not None and config.differs_only_in_dtype(own)
+    faults = list(contradictions(config, weights.tensors, weights.before if is_own else None))
+    if own is not None and not is_own and weights.has_same_shapes:
+        faults += differences(config, own)
+    dtype = main_dtype(weights.tensors)
+    # Variants share one config. And many published models are stored in another dtype than theirs states.
+    is_as_published = own is not None and own.dtype == config.dtype and not weights.is_cast
+    if dtype and config.dtype and dtype != config.dtype and weights.name.variant is None and not is_as_published:
+        faults.append(f"its dtype is {config.dtype}, but the tensors are {dtype}")
+    return next(iter(faults), None)
