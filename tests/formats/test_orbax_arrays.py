@@ -186,3 +186,25 @@ def test_a_plain_conversion_imports_no_heavy_library(tmp_path):
     )
     arguments = [CORPUS / "orbax/v0.12-train-state/ckpt", tmp_path / "out.orbax"]
     assert subprocess.check_output([sys.executable, "-c", program, *arguments], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("encoding", [zarr2([2, 4]), zarr3([2, 4], [BYTES])])
+def test_a_checkpoint_that_is_replaced_after_opening_is_an_error(tmp_path, encoding):
+    for name, seed in (("in", 0), ("new", 1)):
+        (tmp_path / name).mkdir()
+        save(tmp_path / name, floats(4, 4, seed=seed), encoding)
+    with ckport.open(tmp_path / "in") as ckpt:
+        (tmp_path / "in").rename(tmp_path / "old")
+        (tmp_path / "new").rename(tmp_path / "in")
+        with pytest.raises(ckport.Error, match="changed while it was being read"):
+            ckpt["w",].numpy()
+
+
+def test_a_missing_chunk_fails_only_its_own_tensor_even_if_it_appears_later(tmp_path):
+    ckport.save({"v": floats(2), "w": floats(3)}, source := tmp_path / "in.orbax")
+    (source / "w/0").rename(tmp_path / "aside")
+    with ckport.open(source) as ckpt:
+        (tmp_path / "aside").rename(source / "w/0")
+        assert bits(ckpt["v",].numpy()) == bits(floats(2))
+        with pytest.raises(ckport.Damaged, match=r"the chunk .*w/0 is missing"):
+            ckpt["w",].numpy()

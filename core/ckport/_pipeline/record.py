@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import struct
 from collections.abc import Mapping
 from typing import Any
@@ -31,6 +32,7 @@ from .._notes import note
 VERSION = 1
 ROOT = "value"  # the name of a root that is one leaf, in a format that needs a name
 _SAMPLE = 4096
+_HEX = re.compile(r"[0-9a-f]*")
 
 
 def flat_name(path: Path, sep: str) -> str:
@@ -89,25 +91,28 @@ def _encode_value(value: Any) -> dict[str, Any]:
     return {"value": value}
 
 
-def _decode_value(node: dict[str, Any]) -> Any:
+class _Misfit(Exception):
+    """Why a record is of no use."""
+
+    def __init__(self, why: str = "it is malformed") -> None:
+        super().__init__(why)
+
+
+def _decode_value(node: Any) -> Any:
     match node:
         case {"value": value} if isinstance(value, VALUES):
             return value
         case {"opaque": str(label)}:
             return Opaque(label)
-        case {"bytes": digits}:
+        case {"bytes": str(digits)} if len(digits) % 2 == 0 and _HEX.fullmatch(digits):
             return bytes.fromhex(digits)
-        case {"complex": digits}:
+        case {"complex": str(digits)} if len(digits) == 32 and _HEX.fullmatch(digits):
             return complex(*struct.unpack(">dd", bytes.fromhex(digits)))
-        case {"float": digits}:
+        case {"float": str(digits)} if len(digits) == 16 and _HEX.fullmatch(digits):
             return struct.unpack(">d", bytes.fromhex(digits))[0]
-        case {"int": digits}:
+        case {"int": str(digits)} if re.fullmatch(r"-?0x[0-9a-f]+", digits):
             return int(digits, 16)
-    raise ValueError("an unknown node")
-
-
-class _Misfit(Exception):
-    pass
+    raise _Misfit
 
 
 def restore(native: Checkpoint, source: str) -> Checkpoint:
@@ -117,18 +122,30 @@ def restore(native: Checkpoint, source: str) -> Checkpoint:
         "leaves", max(text.count("[") + text.count("{"), text.count(",") // 4), "leaves in its structure record"
     )
     try:
-        record = json.loads(text)
-        if record["version"] != VERSION:
-            raise _Misfit(f"it has version {record['version']}, so upgrade ckport")
-        ckpt = _Restoring(native, record).run() if "tree" in record else native
-        step, layout = record.get("step"), record.get("layout")
-        attributes = {str(key): str(value) for key, value in record.get("attributes", {}).items()}
-        if not isinstance(step, int | float | None) or not isinstance(layout, str | None):
-            raise TypeError
-    except (_Misfit, ValueError, TypeError, LookupError, AttributeError, RecursionError, struct.error) as error:
-        why = error if isinstance(error, _Misfit) else "it is malformed"
+        return _apply(_parse(text), native)
+    except _Misfit as why:
         note(f"The structure record of {source} was ignored: {why}.", loss=True)
         return native
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise _Misfit from error
+    if not isinstance(record, dict) or "version" not in record:
+        raise _Misfit
+    if record["version"] != VERSION:
+        raise _Misfit(f"it has version {record['version']}, so upgrade ckport")
+    return record
+
+
+def _apply(record: dict[str, Any], native: Checkpoint) -> Checkpoint:
+    step, layout, said = record.get("step"), record.get("layout"), record.get("attributes", {})
+    if not isinstance(step, int | float | None) or not isinstance(layout, str | None) or not isinstance(said, dict):
+        raise _Misfit
+    attributes = {key: str(value) for key, value in said.items()}
+    ckpt = _Restoring(native, record).run() if "tree" in record else native
     own = native.metadata
     return ckpt.with_metadata(
         step=step if own.step is None else own.step,
@@ -139,8 +156,10 @@ def restore(native: Checkpoint, source: str) -> Checkpoint:
 
 class _Restoring:
     def __init__(self, native: Checkpoint, record: dict[str, Any]) -> None:
+        if not isinstance(record.get("sep", 0), str | None) or not isinstance(record.get("kinds"), list):
+            raise _Misfit
         self._native, self._sep, self._tree = native, record["sep"], record["tree"]
-        self._kinds = [_kind(*each) for each in record["kinds"]]
+        self._kinds = [_kind(each) for each in record["kinds"]]
         # Only a reader that splits names at "/" gives a flat format paths of several parts.
         self._unused = {self._key(path, "/"): path for path in native}
         self._held: list[tuple[Node, Any]] = []
@@ -152,6 +171,8 @@ class _Restoring:
         self._decode(self._tree, (), top, ROOT)
         if any(type(self._native[path]) not in (Empty, type(None)) for path in self._unused.values()):
             raise _Misfit("the file has gained entries since")
+        if any(type(number) is not int or not 0 <= number < len(self._held) for _, _, number, _ in self._ties):
+            raise _Misfit
         tied = [(node, key, self._held[number], copy) for node, key, number, copy in self._ties]
         for _, _, (node, key), copy in tied:
             node[key] = node[key] if copy is None else _tie(node[key], copy)
@@ -175,28 +196,33 @@ class _Restoring:
             parent[key] = self._take(path)
             self._held.append((parent, key))
         elif type(code) is list:
+            if len(code) % 2 == 0 or type(code[0]) is not int or not 0 <= code[0] < len(self._kinds):
+                raise _Misfit
             node = parent[key] = Node(self._kinds[code[0]])
             for inner, child in zip(code[1::2], code[2::2], strict=True):
                 if type(inner) not in (str, int) or inner in node or len(path) >= self._deepest:
-                    raise ValueError
+                    raise _Misfit
                 self._decode(child, (*path, inner), node, inner)
             if not node.kind.fits(list(node)):
-                raise ValueError
-        elif "tie" in code:
+                raise _Misfit
+        elif type(code) is dict and code.keys() >= {"tie", "stored"}:
             parent[key] = None
             self._ties.append((parent, key, code["tie"], self._take(path) if code["stored"] else None))
         else:
             parent[key] = _decode_value(code)
 
 
-def _kind(base: Any, name: str, fields: list[str], extra: str) -> Kind:
-    if base not in ("dict", "list", "tuple", "set", "namedtuple", "object"):
-        raise ValueError(base)
-    return Kind(base, str(name), tuple(map(str, fields)), str(extra))
+def _kind(described: Any) -> Kind:
+    match described:
+        case ["dict" | "list" | "tuple" | "set" | "namedtuple" | "object" as base, str(name), [*fields], str(extra)]:
+            return Kind(base, name, tuple(map(str, fields)), extra)
+    raise _Misfit
 
 
-def _tie(first: Tensor, copy: Tensor) -> Tensor:
+def _tie(first: object, copy: object) -> Tensor:
     """One tensor for two stored copies. Samples tell now whether they are still equal; reading it tells for sure."""
+    if not isinstance(first, Tensor) or not isinstance(copy, Tensor):
+        raise _Misfit
     size = first.nbytes
     samples = [(start, min(start + _SAMPLE, size)) for start in {0, size // 2, max(size - _SAMPLE, 0)}]
     if str(first) != str(copy) or any(first.data.read(*at) != copy.data.read(*at) for at in samples):

@@ -40,6 +40,8 @@ def array(element: Element, shape: Sequence[int], fortran: bool, data: Data) -> 
 
 def nested(items: list[Any], shape: Sequence[int]) -> Any:
     """An array of objects as nested lists; a 0-d one as its object."""
+    if len(shape) > 64:
+        raise Damaged(f"an array of objects has {len(shape)} axes")
     if len(items) != math.prod(shape) or (not items and math.prod(filter(None, shape)) > 1 << 16):
         raise Damaged("an array of objects does not have the elements of its shape")
     if len(shape) < 2:

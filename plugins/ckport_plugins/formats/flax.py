@@ -3,6 +3,7 @@
 from ckport import Checkpoint, Holds, Location
 
 from .msgpack import DTYPES, holds_value, looks_like_msgpack, read_msgpack, write_msgpack
+from .placeholders import missing_arrays
 
 
 class Flax:
@@ -19,7 +20,8 @@ class Flax:
         return looks_like_msgpack(source.head)
 
     def read(self, source: Location) -> Checkpoint:
-        return Checkpoint.from_tree(read_msgpack(source.data()))
+        ckpt = Checkpoint.from_tree(read_msgpack(source.data()))
+        return ckpt.with_metadata(partial=missing_arrays(ckpt))
 
     def write(self, ckpt: Checkpoint, target: Location) -> None:
         with target.create() as out:

@@ -1,4 +1,4 @@
-"""JSON as the indexes and headers of checkpoints hold it."""
+"""JSON and other text, as the indexes and headers of checkpoints hold it."""
 
 import json
 from typing import Any
@@ -13,7 +13,7 @@ def parse_json(text: bytes, what: object) -> Any:
         found = dict(pairs)
         if len(found) < len(pairs):
             twice = next(key for key, value in pairs if found.pop(key, found) is found)
-            raise ValueError(f"the key {twice!r} is there twice")
+            raise Damaged(f"{what} is not valid JSON (the key {twice!r} is there twice)")
         return found
 
     # Parsed JSON is twenty times its text, so count first. A tensor's entry has three containers or a few more.
@@ -22,6 +22,13 @@ def parse_json(text: bytes, what: object) -> Any:
         return json.loads(text, object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
         raise Damaged(f"{what} is not valid JSON ({error})") from error
+
+
+def decode_text(content: bytes, what: str) -> str:
+    try:
+        return content.decode()
+    except UnicodeDecodeError:
+        raise Damaged(f"{what} is not UTF-8") from None
 
 
 def read_json(file: Location) -> Any:

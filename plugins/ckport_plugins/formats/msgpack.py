@@ -162,13 +162,20 @@ class _Parser:
 
 
 def _unchunk(node: dict[Any, Any]) -> Tensor:
-    def in_order(items: Any) -> list[Any]:
-        return [items[str(index)] for index in range(len(items))] if isinstance(items, dict) else list(items)
+    chunks, shape = _in_order(node.get("chunks")), _in_order(node.get("shape"))
+    is_flat = chunks and all(isinstance(chunk, Tensor) and len(chunk.shape) == 1 for chunk in chunks)
+    if not is_flat or len({chunk.dtype for chunk in chunks}) > 1:
+        raise Damaged("a chunked array's chunks are not flat arrays of one type")
+    return Tensor(chunks[0].dtype, shape, Data.join(chunk.data for chunk in chunks))
 
-    try:
-        return Tensor.concat(in_order(node["chunks"])).reshape(in_order(node["shape"]))
-    except (Error, LookupError, TypeError, AttributeError) as error:
-        raise Damaged("a chunked array's chunks do not make up its shape") from error
+
+def _in_order(items: Any) -> list[Any]:
+    """A sequence, which Flax stores as a map with the keys "0", "1" and so on."""
+    if isinstance(items, list | tuple):
+        return list(items)
+    if not isinstance(items, dict) or items.keys() != set(map(str, range(len(items)))):
+        raise Damaged("a chunked array lacks its shape or some of its chunks")
+    return [items[str(index)] for index in range(len(items))]
 
 
 def holds_value(value: object) -> bool:

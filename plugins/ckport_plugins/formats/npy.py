@@ -8,9 +8,25 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from ckport import Checkpoint, Context, Damaged, Data, Error, Holds, Location, Output, Registry, Tensor, dtypes, note
+from ckport import (
+    Checkpoint,
+    Context,
+    Damaged,
+    Data,
+    Error,
+    Holds,
+    Location,
+    Metadata,
+    Output,
+    Registry,
+    Tensor,
+    dtypes,
+    note,
+)
 
 from .arrays import Element, array
+from .json_file import decode_text
+from .leftovers import note_tail, with_tail
 
 __all__ = ["MAGIC", "Header", "Npy", "holds_dtype", "npy_header", "read_npy", "write_npy"]
 
@@ -48,11 +64,9 @@ class Header(NamedTuple):
         """The tensor in the bytes that follow the header, or the tree of an array of objects."""
         element = self.element
         if element is None:
-            from .pickle import read_pickle
-
-            if registry is None:
-                raise Error("it holds an array of objects, where only numbers are expected.")
-            return read_pickle(content, registry).to_nodes()
+            tree, tail = _objects(content, registry)
+            note_tail(tail, "an array of objects")
+            return tree
         if element.dtype.startswith("void") and not element.fields:
             if void is not None and dtypes.itemsize(void) == element.size:
                 element = Element(void)
@@ -67,17 +81,23 @@ def _parse(text: bytes, first: int) -> Header:
     import ast
     import re
 
+    source = decode_text(text[first:], "an array's header") if text[6] >= 3 else text[first:].decode("latin-1")
+    source = re.sub(r"(?<=\d)L(?=[,)])", "", source).strip()  # Python 2's long integers
     try:
-        source = re.sub(
-            r"(?<=\d)L(?=[,)])", "", text[first:].decode("utf-8" if text[6] >= 3 else "latin-1")
-        )  # Python 2
-        facts = ast.literal_eval(source.strip())
-        shape = tuple(facts["shape"])
-        if not all(type(size) is int and size >= 0 for size in shape) or len(shape) > 64:
-            raise ValueError
-        return Header(text, _element(facts["descr"]), shape, bool(facts["fortran_order"]))
-    except (ValueError, SyntaxError, TypeError, LookupError, AttributeError, MemoryError, RecursionError) as error:
+        facts = ast.literal_eval(source)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError) as error:
         raise Damaged("an array's header is malformed") from error
+    match facts:
+        case {"descr": descr, "fortran_order": fortran, "shape": shape}:
+            return Header(text, _element(descr), _shape(shape), bool(fortran))
+    raise Damaged("an array's header lacks its type, its order or its shape")
+
+
+def _shape(sizes: Any) -> tuple[int, ...]:
+    is_sequence = type(sizes) in (tuple, list) and len(sizes) <= 64
+    if not is_sequence or not all(type(size) is int and 0 <= size < 1 << 63 for size in sizes):
+        raise Damaged("an array's header has a malformed shape")
+    return tuple(sizes)
 
 
 def _element(descr: Any) -> Element | None:
@@ -85,23 +105,46 @@ def _element(descr: Any) -> Element | None:
         if descr == "<f1":  # how NumPy records ml_dtypes' float8_e5m2, which it then cannot load
             return Element("float8_e5m2")
         return None if descr.lstrip("|<").startswith("O") else Element(*dtypes.from_descr(descr))
+    if not isinstance(descr, list | tuple):
+        raise Damaged("an array's header has a malformed type")
     fields, offset = [], 0
-    for name, each, *extent in descr:
-        inner, shape = _element(each), tuple(extent[0]) if extent else ()
+    for field in descr:
+        match field:
+            case (str(name) | (_, str(name)), each, *extent):  # a name may come with a title
+                inner, shape = _element(each), _shape(extent[0]) if extent else ()
+            case _:
+                raise Damaged("an array's header has a malformed field")
         if inner is None:
             return None
         if name:  # padding has none
-            fields.append((name if isinstance(name, str) else name[1], offset, inner, shape))
-        offset += inner.size * math.prod(map(int, shape))
+            fields.append((name, offset, inner, shape))
+        offset += inner.size * math.prod(shape)
     return Element(f"void{8 * offset}", fields=tuple(fields))
 
 
 def read_npy(data: Data, registry: Registry | None = None, void: str | None = None) -> Any:
     """The lazy tensor in one .npy record. An array of objects needs a `registry`, and gives its tree."""
+    value, tail = _first_record(data, registry, void)
+    note_tail(tail, "the first array")
+    return value
+
+
+def _first_record(data: Data, registry: Registry | None, void: str | None) -> tuple[Any, Data]:
+    """Its value, and the bytes that follow it."""
     header = Header.of(data)
-    if header.element is not None and data.size > header.end:
-        note(f"{data.size - header.end:,} bytes after the end of the first array were not read.", loss=True)
-    return header.value(data.slice(len(header.text), header.end if header.element else None), registry, void)
+    if header.element is not None:
+        return header.value(data.slice(len(header.text), header.end), void=void), data.slice(header.end)
+    return _objects(data.slice(len(header.text)), registry)
+
+
+def _objects(content: Data, registry: Registry | None) -> tuple[Any, Data]:
+    """The tree of a pickled array, and the bytes that follow it."""
+    from .pickle import load_pickle, to_tree
+
+    if registry is None:
+        raise Error("it holds an array of objects, where only numbers are expected.")
+    found = load_pickle(content)
+    return to_tree(found, registry).to_nodes(), found.tail
 
 
 def holds_dtype(dtype: str) -> bool:
@@ -132,7 +175,11 @@ class Npy:
     holds = Holds(dtypes=holds_dtype, sep=None, bare_root=True)
 
     def read(self, source: Location, context: Context, *, void: str | None = None) -> Checkpoint:
-        return Checkpoint.from_tree(read_npy(source.data(), context.registry, void))
+        value, tail = _first_record(source.data(), context.registry, void)
+        if tail.read(0, min(tail.size, len(MAGIC))) == MAGIC:  # as Equinox saves the leaves of a model
+            rest = f"It is the first of several arrays in one file; the others take {tail.size:,} bytes."
+            return Checkpoint.from_tree(value, metadata=Metadata(partial=rest))
+        return with_tail(Checkpoint.from_tree(value), source.data(), tail, "the first array")
 
     def prepare(self, ckpt: Checkpoint, target: Location) -> Checkpoint:
         if () not in ckpt.tensors:

@@ -12,6 +12,8 @@ from zlib_ng.zlib_ng import crc32
 
 from ckport import Checkpoint, Context, Damaged, Data, Holds, Location, Metadata, Node, Path, check_limit, note
 
+from .json_file import decode_text
+from .leftovers import with_tail
 from .npy import MAGIC, Header, Npy, holds_dtype, npy_header
 from .zip import Archive, ArchiveWriter, first_name
 
@@ -42,23 +44,12 @@ class Npz:
         data = source.data()
         archive = Archive(data)
         values: dict[str, Any] = {}
-        for name in archive.members:
-            if name.endswith("/") or name.startswith("__MACOSX/") or name.rpartition("/")[2] == ".DS_Store":
-                continue
+        for name in archive.files():
             if (key := name.removesuffix(".npy")) in values:
                 raise Damaged(f"two of its members would be '{key}'")
             values[key] = _member(archive, name, context, void)
-        metadata = Metadata(record=_record(archive, data))
-        paths = _paths(list(values))
-        if not any(type(value) is Node for value in values.values()):
-            return Checkpoint(dict(zip(paths, values.values(), strict=True)), metadata=metadata)
-        tree: dict[Any, Any] = {}
-        for (*parents, last), value in zip(paths, values.values(), strict=True):
-            node = tree
-            for part in parents:
-                node = node.setdefault(part, {})
-            node[last] = value
-        return Checkpoint.from_tree(tree, metadata=metadata)
+        ckpt = _nested(values, Metadata(record=_record(archive, data)))
+        return with_tail(ckpt, data, archive.tail, "the first zip archive")
 
     def write(self, ckpt: Checkpoint, target: Location) -> None:
         with target.create() as out:
@@ -80,6 +71,19 @@ def _member(archive: Archive, name: str, context: Context, void: str | None) -> 
     header = Header.read(start, partial(archive.peek, name))
     content = archive.rest(name, header.text)
     return header.value(content if header.element else Data.spool(content.chunks()), context.registry, void)
+
+
+def _nested(values: dict[str, Any], metadata: Metadata) -> Checkpoint:
+    paths = _paths(list(values))
+    if not any(type(value) is Node for value in values.values()):
+        return Checkpoint(dict(zip(paths, values.values(), strict=True)), metadata=metadata)
+    tree: dict[Any, Any] = {}
+    for (*parents, last), value in zip(paths, values.values(), strict=True):
+        node = tree
+        for part in parents:
+            node = node.setdefault(part, {})
+        node[last] = value
+    return Checkpoint.from_tree(tree, metadata=metadata)
 
 
 def _paths(names: list[str]) -> list[Path]:
@@ -104,4 +108,4 @@ def _record(archive: Archive, data: Data) -> str | None:
     if crc32(text) != int(match[2], 16):
         note("The structure record was ignored: the archive has been changed since.", loss=True)
         return None
-    return text.decode()
+    return decode_text(text, "its structure record")

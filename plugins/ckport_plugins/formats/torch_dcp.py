@@ -4,17 +4,40 @@ The metadata puts each chunk of each tensor at a range of one of those files, an
 """
 
 import math
+import re
 from functools import partial
 from itertools import groupby, pairwise
 from typing import Any
 
-from ckport import Checkpoint, Context, Damaged, Data, Error, Kind, Location, Node, Path, Registry, Tensor, dtypes
+from ckport import (
+    Checkpoint,
+    Context,
+    Damaged,
+    Data,
+    Error,
+    Kind,
+    Location,
+    Node,
+    Path,
+    Registry,
+    Tensor,
+    check_limit,
+    dtypes,
+    note,
+)
 
-from .pickle import Machine, attributes, entries, plain
+from .leftovers import listing
+from .pickle import Global, Machine, Record, attributes, entries, is_count, plain, sizes_of
 from .torch import read_torch
 
 _METADATA = ".metadata"
-Chunk = tuple[tuple[int, ...], Tensor]  # with its offset along each axis
+_RANK_METADATA = re.compile(r"__\d+\.metadata")
+_SIDE_FILES = ("common.pt", "meta.pt")  # where Megatron and Lightning put what is not sharded
+
+Offsets = tuple[int, ...]
+Chunk = tuple[Offsets, Tensor]
+#: The stored bytes of each chunk, by its tensor's name and its offsets; for any other value, by its name and None.
+Ranges = dict[tuple[str, Offsets | None], Data]
 
 
 class TorchDcp:
@@ -24,64 +47,135 @@ class TorchDcp:
     """
 
     def sniff(self, source: Location) -> bool:
-        return source.is_dir() and b"torch.distributed" in (source / _METADATA).head
+        return source.is_dir() and (b"torch.distributed" in (source / _METADATA).head or _has_rank_metadata(source))
 
     def locate(self, source: Location) -> Location | None:
-        return source.parent if source.exists() and self.sniff(source.parent) else None
+        if source.exists() and self.sniff(source.parent):
+            return source.parent
+        if source.name.endswith(".distcp") and source.is_file():
+            raise Damaged(
+                f"it holds only one rank's chunks. Their names and places are in {_METADATA}, which is missing"
+            )
+        return None
 
     def read(self, source: Location, context: Context) -> Checkpoint:
-        metadata = _fields(Machine((source / _METADATA).data()).load())
-        ranges: dict[tuple[str, Any], Data] = {}
-        for index, place in entries(metadata["storage_data"]).items():
-            index, place = _fields(index), _fields(place)
-            if place.get("transform_descriptors"):
-                raise Error("it was saved with a stream transform, such as compression, which ckport does not undo.")
-            file = (source / plain(place["relative_path"])).data()
-            offset = None if index.get("offset") is None else _size(index["offset"])
-            ranges[plain(index["fqn"]), offset] = file.slice(place["offset"], place["offset"] + place["length"])
-        paths = entries(metadata.get("planner_data") or {})
+        if _has_rank_metadata(source) and not (source / _METADATA).exists():
+            raise Error(
+                "each rank saved its own metadata, which ckport does not join. "
+                "Load it with torch, and save it again with use_collectives=True."
+            )
+        metadata = Machine((source / _METADATA).data()).load().root
+        ranges = _ranges(source, entries(_field(metadata, "storage_data")))
+        paths = entries(_fields(metadata).get("planner_data") or {})
         tree = Node()
-        for name, described in entries(metadata["state_dict_metadata"]).items():
-            if described.name.endswith("TensorStorageMetadata"):
-                value = _tensor(name, _fields(described), ranges, context.registry)
+        for name, described in entries(_field(metadata, "state_dict_metadata")).items():
+            if type(described) is Record and described.name.endswith("TensorStorageMetadata"):
+                value = _tensor(name, described, ranges, context.registry)
             else:
-                value = read_torch(ranges[name, None], context.registry).to_nodes()
-            _put(tree, tuple(map(plain, paths.get(name, (name,)))), value)
+                value = _read_range(_range(ranges, name, None), context.registry).to_nodes()
+            _put(tree, _path(paths.get(name, (name,))), value)
         flat = Checkpoint.from_tree(tree)
         return flat.replace(flat)  # a list with a hole becomes a dict
 
 
+def _has_rank_metadata(directory: Location) -> bool:
+    return any(map(_RANK_METADATA.fullmatch, directory.names()))
+
+
 def _fields(record: Any) -> dict[Any, Any]:
-    return attributes(record) or {}
+    return (attributes(record) if type(record) is Record else None) or {}
 
 
-def _size(record: Any) -> tuple[int, ...]:
-    return tuple(map(int, record.args[0]))
+def _field(record: Any, name: str) -> Any:
+    if (value := _fields(record).get(name)) is None:
+        raise Damaged(f"an object in its {_METADATA} lacks the field '{name}'")
+    return plain(value)
+
+
+def _ranges(directory: Location, places: dict[Any, Any]) -> Ranges:
+    ranges: Ranges = {}
+    used = set()
+    for index, place in places.items():
+        if _fields(place).get("transform_descriptors"):
+            raise Error("it was saved with a stream transform, such as compression, which ckport does not undo.")
+        name, offsets = _field(index, "fqn"), _fields(index).get("offset")
+        file, start, length = (_field(place, field) for field in ("relative_path", "offset", "length"))
+        if type(name) is not str or type(file) is not str or not is_count(start) or not is_count(length):
+            raise Damaged(f"its {_METADATA} gives a malformed place for a chunk")
+        used.add(file)
+        stored = (directory / file).data().slice(start, start + length)
+        ranges[name, None if offsets is None else sizes_of(offsets)] = stored
+    _note_unused(directory, [name for name in directory.names() if name not in used])
+    return ranges
+
+
+def _note_unused(directory: Location, names: list[str]) -> None:
+    # A rank that has nothing to save leaves an empty file.
+    unused = [name for name in names if name in _SIDE_FILES or (name.endswith(".distcp") and (directory / name).head)]
+    if unused:
+        note(f"Files that {directory / _METADATA} does not list were left out: {listing(unused)}.", loss=True)
+
+
+def _range(ranges: Ranges, name: str, offsets: Offsets | None) -> Data:
+    if (name, offsets) not in ranges:
+        raise Damaged(f"its {_METADATA} does not say which rank's file has a part of '{name}'")
+    return ranges[name, offsets]
+
+
+def _read_range(stored: Data, registry: Registry) -> Checkpoint:
+    if stored.size > 9 and stored.read(5, 9) == b"\0\0\0{":
+        raise Error(
+            "its chunks were saved as safetensors, which ckport does not read. "
+            "Load it with torch, and save it again in the default serialization format."
+        )
+    return read_torch(stored, registry)
+
+
+def _path(keys: Any) -> Path:
+    path = tuple(map(plain, keys)) if type(keys) in (tuple, list) else ()
+    if not path or not all(type(key) is str or is_count(key) for key in path):
+        raise Damaged(f"its {_METADATA} gives a malformed path")
+    check_limit("depth", len(path), "levels of nesting")
+    return path
 
 
 def _put(node: Node, path: Path, value: Any) -> None:
     for key, following in pairwise(path):
         node = node.setdefault(key, Node(Kind("list" if isinstance(following, int) else "dict")))
+        if type(node) is not Node:
+            break
+    if type(node) is not Node or path[-1] in node:
+        raise Damaged(f"its {_METADATA} puts two values at one path")
     node[path[-1]] = value
 
 
-def _tensor(name: str, described: dict[Any, Any], ranges: dict[tuple[str, Any], Data], registry: Registry) -> Tensor:
-    properties = described["properties"]
-    dtype = (_fields(properties).get("dtype") or properties.state[0]).name.removeprefix("torch.")
-    shape, chunks = _size(described["size"]), list[Chunk]()
+def _dtype(properties: Any) -> str:
+    match _fields(properties).get("dtype") or properties:
+        case Global(name) | Record(state=(Global(name), *_)):
+            return name.removeprefix("torch.")
+    raise Damaged(f"its {_METADATA} lacks the dtype of a tensor")
 
-    def load(place: Data, expected: str) -> Data:
-        found = read_torch(place, registry).tensors.get(())
+
+def _tensor(name: str, described: Record, ranges: Ranges, registry: Registry) -> Tensor:
+    dtype, shape = _dtype(_field(described, "properties")), sizes_of(_field(described, "size"))
+    if type(listed := _field(described, "chunks")) not in (list, tuple):
+        raise Damaged(f"its {_METADATA} does not list the chunks of '{name}'")
+
+    def load(stored: Data, expected: str) -> Data:
+        found = _read_range(stored, registry).tensors.get(())
         if found is None or str(found) != expected:
             raise Damaged(f"a chunk of '{name}' is {found}, not {expected}")
         return found.data
 
-    for chunk in map(_fields, described["chunks"]):
-        offsets, sizes = _size(chunk["offsets"]), _size(chunk["sizes"])
+    chunks: dict[Offsets, Tensor] = {}
+    for chunk in listed:
+        offsets, sizes = sizes_of(_field(chunk, "offsets")), sizes_of(_field(chunk, "sizes"))
+        if not len(offsets) == len(sizes) == len(shape):
+            raise Damaged(f"a chunk of '{name}' does not have its {len(shape)} axes")
         if nbytes := math.prod(sizes) * dtypes.itemsize(dtype):
-            data = Data.later(nbytes, partial(load, ranges[name, offsets], f"{dtype}{list(sizes)}"))
-            chunks.append((offsets, Tensor(dtype, sizes, data)))
-    whole = _assemble(list(dict(chunks).items()), 0) if chunks else Tensor(dtype, shape, Data.of(b""))
+            data = Data.later(nbytes, partial(load, _range(ranges, name, offsets), f"{dtype}{list(sizes)}"))
+            chunks[offsets] = Tensor(dtype, sizes, data)
+    whole = _assemble(list(chunks.items()), 0) if chunks else Tensor(dtype, shape, Data.of(b""))
     if whole.shape != shape:
         raise Damaged(f"the chunks of '{name}' make {whole}, not the shape {list(shape)}")
     return whole

@@ -45,12 +45,23 @@ class _Member(NamedTuple):
     offset: int
 
 
+class _End(NamedTuple):
+    """The records that end an archive."""
+
+    members: int
+    directory_size: int
+    directory_offset: int  # from the start of its own archive
+    comment: bytes
+    start: int  # of these records in the file
+    stop: int
+
+
 class Archive:
-    """An archive's directory. Opening reads nothing else."""
+    """The directory of the first archive in a file. Opening reads nothing else."""
 
     def __init__(self, data: Data) -> None:
-        self._data = data
-        count, size, self.directory_offset, self.comment = self._find_directory()
+        count, size, self.directory_offset, self.comment, _, stop = _first_end(data)
+        self._data, self.tail = data, data.slice(stop)
         check_limit("leaves", count, "members")
         check_limit("header", size, "bytes of directory")
         self.members = dict(_members(data.read(self.directory_offset, self.directory_offset + size), count))
@@ -61,6 +72,10 @@ class Archive:
         # torch can be told to write no checksums, and then all are zero.
         self._checked = any(member.crc for member in self.members.values())
         self._last: tuple[str, tuple[_Member, int, bytes]] | None = None  # `peek` and `rest` come in pairs
+
+    def files(self) -> list[str]:
+        """The names of the members, without those of directories and of what macOS adds."""
+        return [name for name, member in self.members.items() if not _is_litter(name, member)]
 
     def open(self, name: str) -> Data:
         """A member's bytes, held against its checksum as they are read."""
@@ -99,6 +114,11 @@ class Archive:
         magic, length, extra = _LOCAL_LENGTHS.unpack_from(first)
         if magic != b"PK\x03\x04" or (method == _STORED and packed != size):
             raise Damaged(f"the header of its member '{name}' is broken")
+        # No checksum covers a name, but it is stored twice.
+        start, stop = _LOCAL.size, _LOCAL.size + length
+        local_name = first[start:stop] if stop <= len(first) else self._data.read(offset + start, offset + stop)
+        if local_name != name.encode(_encoding(flags)):
+            raise Damaged(f"the member that its directory calls '{name}' has another name in its own header")
         if flags & _ENCRYPTED or method not in (_STORED, _DEFLATED):
             raise Error(f"its member '{name}' is encrypted, or compressed by method {method}. Pack it again plainly.")
         if method == _DEFLATED:
@@ -107,66 +127,95 @@ class Archive:
         self._last = name, (member, offset + length, first[length:])
         return self._last[1]
 
-    def _find_directory(self) -> tuple[int, int, int, bytes]:
-        data = self._data
-        for reach in (256, 0xFFFF + _END.size + _LOCATOR.size):  # a comment is rare, and may be long
-            tail = data.read(max(data.size - reach, 0))
-            at = tail.rfind(b"PK\x05\x06", 0, max(len(tail) - _END.size + 4, 0))
-            if at >= _LOCATOR.size or (at >= 0 and len(tail) == data.size):
-                break
-        else:
-            raise Damaged("it is a zip archive that is cut short: the directory at its end is missing")
-        *_, count, size, offset, length = _END.unpack_from(tail, at)
-        comment = tail[at + _END.size :][:length]
-        if len(comment) < length:
-            raise Damaged("it is a zip archive that is cut short")
-        if at >= _LOCATOR.size and tail.startswith(b"PK\x06\x07", at - _LOCATOR.size):
-            place = _LOCATOR.unpack_from(tail, at - _LOCATOR.size)[2]
-            *_, count, size, offset = _END64.unpack(data.read(place, place + _END64.size))
-        return count, size, offset, comment
+
+def _is_litter(name: str, member: _Member) -> bool:
+    is_directory = name.endswith("/") and not member.size
+    return is_directory or name.startswith("__MACOSX/") or name.rpartition("/")[2] == ".DS_Store"
+
+
+def _encoding(flags: int) -> str:
+    return "utf-8" if flags & _UTF8 else "cp437"
+
+
+def _first_end(data: Data) -> _End:
+    """Saving twice to one open file puts one archive after another, and each counts offsets from its own start."""
+    end, archives = _last_end(data), 1
+    if end is None:
+        raise Damaged("it is a zip archive that is cut short: the directory at its end is missing")
+    while (start := end.start - end.directory_size - end.directory_offset) > 0:
+        if (earlier := _last_end(data.slice(0, start))) is None:
+            break
+        end, archives = earlier, archives + 1
+        check_limit("leaves", archives, "archives")
+    return end
+
+
+def _last_end(data: Data) -> _End | None:
+    wide = _END64.size + _LOCATOR.size  # what zip64 puts before the usual record
+    for reach in (256, 0xFFFF + _END.size + wide):  # a comment is rare, and may be long
+        tail = data.read(max(data.size - reach, 0))
+        at = tail.rfind(b"PK\x05\x06", 0, max(len(tail) - _END.size + 4, 0))
+        if at >= wide or (at >= 0 and len(tail) == data.size):
+            break
+    else:
+        return None
+    *_, count, size, offset, length = _END.unpack_from(tail, at)
+    comment, start = tail[at + _END.size :][:length], data.size - len(tail) + at
+    if len(comment) < length:
+        raise Damaged("it is a zip archive that is cut short")
+    stop = start + _END.size + length
+    if at >= wide and tail.startswith(b"PK\x06\x07", at - _LOCATOR.size):
+        is_adjacent = tail.startswith(b"PK\x06\x06", at - wide)
+        start = start - wide if is_adjacent else _LOCATOR.unpack_from(tail, at - _LOCATOR.size)[2]
+        *_, count, size, offset = _END64.unpack(data.read(start, start + _END64.size))
+    return _End(count, size, offset, comment, start, stop)
 
 
 def _members(directory: bytes, count: int) -> Iterator[tuple[str, _Member]]:
     at = 0
-    try:
-        for _ in range(count):
-            magic, _, _, flags, method, _, _, crc, packed, size, named, extra, comment, _, _, _, offset = (
-                _CENTRAL.unpack_from(directory, at)
-            )
-            if magic != b"PK\x01\x02":
-                raise ValueError
-            at += _CENTRAL.size + named
-            name = directory[at - named : at].decode("utf-8" if flags & _UTF8 else "cp437")
-            if _WIDE in (size, packed, offset):
-                wide = _zip64_numbers(directory[at : at + extra])
-                size, packed, offset = (wide.pop(0) if each == _WIDE else each for each in (size, packed, offset))
-            at += extra + comment
-            yield name, _Member(flags, method, crc, packed, size, offset)
-        if at != len(directory):
-            raise ValueError
-    except (ValueError, IndexError, struct.error) as error:
-        raise Damaged("its zip directory is broken") from error
+    for _ in range(count):
+        if at + _CENTRAL.size > len(directory) or not directory.startswith(b"PK\x01\x02", at):
+            raise Damaged("its zip directory is broken")
+        _, _, _, flags, method, _, _, crc, packed, size, named, extra, comment, _, _, _, offset = _CENTRAL.unpack_from(
+            directory, at
+        )
+        at += _CENTRAL.size + named
+        try:
+            name = directory[at - named : at].decode(_encoding(flags))
+        except UnicodeDecodeError:
+            raise Damaged("a name in its zip directory is not UTF-8") from None
+        if _WIDE in (size, packed, offset):
+            size, packed, offset = _widened([size, packed, offset], directory[at : at + extra])
+        at += extra + comment
+        yield name, _Member(flags, method, crc, packed, size, offset)
+    if at != len(directory):
+        raise Damaged("its zip directory is broken")
 
 
-def _zip64_numbers(extra: bytes) -> list[int]:
-    while True:
+def _widened(numbers: list[int], extra: bytes) -> list[int]:
+    """`numbers`, with those from the zip64 field of `extra` in place of the ones that did not fit."""
+    count = numbers.count(_WIDE)
+    while len(extra) >= 4 + 8 * count:
         tag, size = struct.unpack_from("<HH", extra)
-        if tag == 1:
-            return list(struct.unpack_from(f"<{size // 8}Q", extra, 4))
+        if tag == 1 and size >= 8 * count:
+            wide = iter(struct.unpack_from(f"<{count}Q", extra, 4))
+            return [next(wide) if each == _WIDE else each for each in numbers]
         extra = extra[4 + size :]
+    raise Damaged("its zip directory lacks the size or the place of a large member")
 
 
 def _inflate(packed: Data, name: str, *, skip: int = 0, step: int = _CHUNK) -> Iterator[bytes]:
     inflater = zlib_ng.decompressobj(-15)
-    try:
-        for start in range(0, packed.size, step):
-            chunk, out = packed.read(start, min(start + step, packed.size)), b""
-            while (chunk or len(out) == step) and not inflater.eof:
-                out, chunk = inflater.decompress(chunk, step), inflater.unconsumed_tail
-                yield out[skip:]
-                skip = max(skip - len(out), 0)
-    except zlib_ng.error as error:  # type: ignore[misc]
-        raise Damaged(f"its member '{name}' does not decompress ({error})") from error
+    for start in range(0, packed.size, step):
+        chunk, out = packed.read(start, min(start + step, packed.size)), b""
+        while (chunk or len(out) == step) and not inflater.eof:
+            try:
+                out = inflater.decompress(chunk, step)
+            except zlib_ng.error as error:  # type: ignore[misc]
+                raise Damaged(f"its member '{name}' does not decompress ({error})") from error
+            chunk = inflater.unconsumed_tail
+            yield out[skip:]
+            skip = max(skip - len(out), 0)
 
 
 @dataclass(slots=True)

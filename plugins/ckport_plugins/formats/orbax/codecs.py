@@ -21,11 +21,14 @@ def unzstd(packed: Data, what: str) -> Iterator[bytes]:
     # Making a decompressor costs more than a small chunk does, so a thread keeps one that is not in use.
     decompressor = _thread.__dict__.pop("idle", None) or zstandard.ZstdDecompressor()
     reader = decompressor.stream_reader(source, read_across_frames=True)
-    try:
-        while block := reader.read(_BLOCK):
-            yield block
-    except zstandard.ZstdError as error:
-        raise Damaged(f"{what} does not decompress ({error})") from error
+    while True:
+        try:
+            block = reader.read(_BLOCK)
+        except zstandard.ZstdError as error:
+            raise Damaged(f"{what} does not decompress ({error})") from error
+        if not block:
+            break
+        yield block
     _thread.idle = decompressor
 
 
@@ -36,14 +39,15 @@ def _as_file(chunks: Iterator[bytes]) -> SimpleNamespace:
 def inflate(packed: Data, what: str) -> Iterator[bytes]:
     """A gzip or zlib stream, with its checksum checked."""
     inflater = zlib_ng.decompressobj(32 + 15)
-    try:
-        for chunk in packed.chunks():
-            while chunk and not inflater.eof:
-                yield inflater.decompress(chunk, _BLOCK)
-                chunk = inflater.unconsumed_tail
-        yield inflater.flush()
-    except zlib_ng.error as error:  # type: ignore[misc]  # its stub is no exception
-        raise Damaged(f"{what} does not decompress ({error})") from error
+    for chunk in packed.chunks():
+        block = b""
+        while (chunk or len(block) == _BLOCK) and not inflater.eof:  # after a full block, more may be pending
+            try:
+                block = inflater.decompress(chunk, _BLOCK)
+            except zlib_ng.error as error:  # type: ignore[misc]  # its stub is no exception
+                raise Damaged(f"{what} does not decompress ({error})") from error
+            chunk = inflater.unconsumed_tail
+            yield block
     if not inflater.eof:
         raise Damaged(f"{what} is cut short")
 

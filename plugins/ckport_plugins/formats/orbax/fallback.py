@@ -32,9 +32,10 @@ def decode_chunk(description: dict[str, Any], packed: Data, what: str) -> Iterat
     except ValueError as error:
         raise Error(f"{what} has an encoding that is not known ({_cause(error)}). Upgrade tensorstore.") from error
     try:
-        yield from Tensor.from_array(array.read().result()).data.chunks()
+        elements = array.read().result()
     except ValueError as error:
         raise Damaged(f"{what} does not decode ({_cause(error)})") from error
+    yield from Tensor.from_array(elements).data.chunks()
 
 
 def ocdbt_lookup(databases: list[Location]) -> Callable[[str], Data | None]:

@@ -7,10 +7,12 @@ one before.
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from ckport import Damaged, Data, Location, check_limit, limit
 
 from ..crc32c import crc32c
+from ..json_file import decode_text
 from .codecs import unzstd
 
 MANIFEST = "manifest.ocdbt"
@@ -36,11 +38,11 @@ def read_index(directory: Location) -> dict[bytes, Value]:
     files = body.files(directory, "")
     count = body.count()
     _generations, heights = body.numbers(count), body.take(count)
-    places, offsets, lengths = (body.numbers(count) for _ in range(3))
+    roots, offsets, lengths = body.choices(count, files), body.numbers(count), body.numbers(count)
     index: dict[bytes, Value] = {}
     if count and offsets[-1] != _NO_ROOT:
         seen: set[tuple[Location, int]] = set()
-        pending = [(files[places[-1]], offsets[-1], lengths[-1], b"", heights[-1])]
+        pending = [(roots[-1], offsets[-1], lengths[-1], b"", heights[-1])]
         while pending:
             (base, file), offset, length, prefix, height = pending.pop()
             node = _Body(file, _NODE_MAGIC, offset, offset + length)
@@ -108,17 +110,23 @@ class _Body:
             self._at += count
             return list(short)
         found = []
-        try:
-            for _ in range(count):
-                number = shift = 0
-                while (byte := content[at]) > 0x7F and shift < 63:
-                    number, shift, at = number | (byte & 0x7F) << shift, shift + 7, at + 1
-                found.append(number | byte << shift)
-                at += 1
-        except IndexError:
-            raise self._malformed() from None
+        for _ in range(count):
+            number = shift = 0
+            while at < len(content) and content[at] > 0x7F and shift < 63:
+                number, shift, at = number | (content[at] & 0x7F) << shift, shift + 7, at + 1
+            if at == len(content):
+                raise self._malformed()
+            found.append(number | content[at] << shift)
+            at += 1
         self._at = at
         return found
+
+    def choices(self, count: int, files: list[_File]) -> list[_File]:
+        """A column of positions in a table of files, as those files."""
+        places = self.numbers(count)
+        if max(places, default=-1) >= len(files):
+            raise self._malformed()
+        return [files[place] for place in places]
 
     def count(self) -> int:
         (count,) = self.numbers(1)
@@ -149,8 +157,9 @@ class _Body:
 
     def files(self, directory: Location, base: str) -> list[_File]:
         names, marks = self.names(self.count(), marked=True)
+        text = partial(decode_text, what=f"a file name in {self._file}")
         return [
-            (base + name[:mark].decode(), directory / (base + name.decode()) if name else directory)
+            (base + text(name[:mark]), directory / (base + text(name)) if name else directory)
             for name, mark in zip(names, marks, strict=True)
         ]
 
@@ -161,9 +170,9 @@ class _Body:
 def _children(node: _Body, files: list[_File], prefix: bytes) -> Iterator[tuple[_File, int, int, bytes]]:
     count = node.count()
     keys, common = node.names(count, prefix, marked=True)
-    places, offsets, lengths = (node.numbers(count) for _ in range(3))
+    places, offsets, lengths = node.choices(count, files), node.numbers(count), node.numbers(count)
     for key, shared, place, offset, length in zip(keys, common, places, offsets, lengths, strict=True):
-        yield files[place], offset, length, key[: len(prefix) + shared]
+        yield place, offset, length, key[: len(prefix) + shared]
 
 
 def _entries(node: _Body, files: list[_File], prefix: bytes) -> Iterator[tuple[bytes, Value]]:
@@ -171,12 +180,12 @@ def _entries(node: _Body, files: list[_File], prefix: bytes) -> Iterator[tuple[b
     keys, _ = node.names(count, prefix)
     lengths, indirect = node.numbers(count), node.take(count)
     outside = count - indirect.count(0)
-    places = zip(node.numbers(outside), node.numbers(outside), strict=True)
+    places = zip(node.choices(outside, files), node.numbers(outside), strict=True)
     alike: dict[bytes, bytes] = {}  # arrays of one shape have one description
     for key, length, is_outside in zip(keys, lengths, indirect, strict=True):
         if is_outside:
-            place, offset = next(places)
-            yield key, (files[place][1], offset, length)
+            (_, file), offset = next(places)
+            yield key, (file, offset, length)
         else:
             value = node.take(length)
             yield key, alike.setdefault(value, value)

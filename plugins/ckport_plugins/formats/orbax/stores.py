@@ -17,6 +17,7 @@ class Store:
     get: Callable[[str], Data | None]
     #: Whether a checksummed index proves that a key which is absent was never written.
     is_complete: bool = False
+    has_plain_files: bool = False
 
     def name(self, key: str) -> str:
         return f"{self.directory}/{key}"
@@ -35,7 +36,7 @@ def open_store(directory: Location) -> Store:
         except Damaged:
             return None
 
-    return Store(directory, file)
+    return Store(directory, file, has_plain_files=True)
 
 
 def _lookup(databases: list[Location]) -> Callable[[str], Data | None]:

@@ -5,15 +5,31 @@ There, `PLACEHOLDER://NAME` or, at first, a TensorStore spec stands for a leaf t
 """
 
 import json
+import re
 import struct
 import sys
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from ckport import Checkpoint, Damaged, Empty, Kind, Leaf, Location, Path, Tensor, check_limit, note, quote_path
+from ckport import (
+    Checkpoint,
+    Damaged,
+    Empty,
+    Error,
+    Kind,
+    Leaf,
+    Location,
+    Path,
+    Tensor,
+    check_limit,
+    dtypes,
+    note,
+    quote_path,
+)
 
 from ..json_file import read_json
 from ..msgpack import looks_like_msgpack, read_msgpack
+from ..placeholders import missing_arrays
 from .ocdbt import MANIFEST
 from .stores import open_store
 from .zarr import Arrays
@@ -24,6 +40,7 @@ SEQUENCE_KEY, DICT_KEY = 1, 2
 #: The struct code of each dtype that a Python number is saved as.
 NUMBERS = {"bool": "?", "int64": "<q", "float64": "<d"}
 
+_INDEX = re.compile(r"[0-9]{1,18}")
 _LIST = Kind("list")
 _EMPTY: dict[str, Leaf] = {
     "None": None,
@@ -32,6 +49,14 @@ _EMPTY: dict[str, Leaf] = {
     "List": Empty(_LIST),
     "Tuple": Empty(Kind("tuple")),
 }
+
+
+class _Entry(NamedTuple):
+    """What `_METADATA` says of a leaf."""
+
+    path: Path
+    kind: str
+    is_aggregated: bool
 
 
 def is_tree(directory: Location) -> bool:
@@ -62,6 +87,8 @@ class Tree:
         if not (self._directory / AGGREGATE).is_file():
             raise Damaged(f"the file {self._directory / METADATA} is missing, and so is the older {AGGREGATE}")
         ckpt = Checkpoint.from_tree(self._resolve(self._aggregate, ()))
+        if missing := missing_arrays(ckpt):
+            raise Error(f"ckport cannot follow all that {self._directory / AGGREGATE} refers to. {missing}")
         if self.arrays and is_recent:
             raise Damaged(f"the file {self._directory / METADATA} is missing")
         # Nearly every Orbax that merged the stores of its processes wrote the file too.
@@ -71,11 +98,15 @@ class Tree:
 
     def _from_metadata(self) -> Checkpoint:
         file = self._directory / METADATA
+        text = file.read()
         try:
-            self._settings = json.loads(file.read(), object_hook=_compact)
-            entries = [(path, kind, skip) for path, (kind, skip) in self._settings.pop("tree_metadata").values()]
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            settings = json.loads(text, object_hook=_compact)
+        except (ValueError, RecursionError) as error:
             raise Damaged(f"the file {file} is cut short or malformed ({error})") from error
+        listed = settings.pop("tree_metadata", None) if type(settings) is dict else None
+        if type(listed) is not dict or not all(type(entry) is _Entry for entry in listed.values()):
+            raise Damaged(f"the file {file} is malformed: it does not give the keys and the type of each leaf")
+        self._settings, entries = settings, list(listed.values())
         check_limit("leaves", len(entries), "leaves")
         check_limit("depth", max((len(path) for path, _, _ in entries), default=0), "levels of nesting")
         leaves = {path: self._leaf(path, kind, skip) for path, kind, skip in entries}
@@ -99,11 +130,13 @@ class Tree:
 
     def _aggregated(self, path: Path) -> Any:
         value = self._aggregate
-        try:
-            for key in path:
-                value = value[str(key) if isinstance(value, dict) and key not in value else key]
-        except (LookupError, TypeError):
-            raise Damaged(f"{quote_path(path)} is missing from {self._directory / AGGREGATE}") from None
+        for key in path:
+            if isinstance(value, dict) and (key in value or str(key) in value):
+                value = value[key if key in value else str(key)]
+            elif isinstance(value, list | tuple) and isinstance(key, int) and key < len(value):
+                value = value[key]
+            else:
+                raise Damaged(f"{quote_path(path)} is missing from {self._directory / AGGREGATE}")
         value = self._resolve(value, path)
         if isinstance(value, dict | list | tuple):
             if value:
@@ -176,6 +209,7 @@ def pointer_keys(name: str) -> list[str]:
 def _by_pointer(found: Any, start: str, file: Location) -> dict[str, str]:
     if not isinstance(found, dict):
         raise Damaged(f"the file {file} holds more than strings")
+    check_limit("depth", start.count("/"), "levels of nesting")
     strings: dict[str, str] = {}
     for key, value in found.items():
         name = start + key.replace("~", "~0").replace("/", "~1")
@@ -184,19 +218,25 @@ def _by_pointer(found: Any, start: str, file: Location) -> dict[str, str]:
 
 
 def _compact(node: dict[str, Any]) -> Any:
-    """Shrinks each object of `_METADATA` as it is parsed, since there are several for each leaf."""
-    if "key_type" in node and "key" in node:
-        return int(node["key"]) if node["key_type"] == SEQUENCE_KEY else sys.intern(str(node["key"]))
-    if "skip_deserialize" in node:
-        return sys.intern(node["value_type"]), node["skip_deserialize"]
-    if "key_metadata" in node:
-        return tuple(node["key_metadata"]), node["value_metadata"]
+    """Shrinks each object of `_METADATA` as it is parsed, since there are several for each leaf.
+
+    One that is malformed stays as it is, and so does any that holds it.
+    """
+    if "key_type" in node and type(key := node.get("key")) in (str, int):
+        if node["key_type"] != SEQUENCE_KEY:
+            return sys.intern(str(key))
+        return int(str(key)) if _INDEX.fullmatch(str(key)) else node
+    if "skip_deserialize" in node and type(kind := node.get("value_type")) is str:
+        return sys.intern(kind), bool(node["skip_deserialize"])
+    keys, value = node.get("key_metadata"), node.get("value_metadata")
+    if type(keys) is list and type(value) is tuple and all(type(key) in (str, int) for key in keys):
+        return _Entry(tuple(keys), *value)
     return node
 
 
 def _number(tensor: Tensor) -> Any:
     """A Python number for a 0-d tensor; any other stays as it is."""
-    if tensor.shape:
+    if tensor.shape or tensor.dtype not in dtypes.STANDARD | dtypes.EXTENDED:
         return tensor
     if tensor.dtype in NUMBERS:
         return struct.unpack(NUMBERS[tensor.dtype], tensor.data.read())[0]

@@ -4,13 +4,14 @@ An array is a JSON description and a grid of chunks; those at the far edges are 
 a *shard*: a grid of its own, with a table of offsets and lengths and that table's CRC-32C.
 """
 
+import copy
 import itertools
 import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NoReturn
 
 from ckport import Damaged, Data, Error, Tensor, check_limit, dtypes, limit, note
 
@@ -22,6 +23,7 @@ from .stores import Store
 
 DESCRIPTIONS = (".zarray", "zarr.json")
 _LITTLE = ({"name": "bytes", "configuration": {"endian": "little"}}, {"name": "bytes"})
+_PLAIN_TABLES = [[layout, {"name": "crc32c"}] for layout in _LITTLE]
 _ABSENT = (1 << 64) - 1
 _BLOCK = 1 << 16
 
@@ -43,6 +45,10 @@ class _Array:
 
     def size(self, shape: Shape) -> int:
         return math.prod(shape) * dtypes.itemsize(self.dtype)
+
+    @property
+    def fill_value(self) -> Any:
+        return self.description.get("fill_value")
 
     @cached_property
     def nbytes(self) -> int:
@@ -68,7 +74,7 @@ class Arrays:
         self._inflation, self._header = limit("inflation"), limit("header")
 
     def open(self, name: str) -> Tensor:
-        """Reads only the description. Chunks are looked for when the tensor is first read."""
+        """Reads only the description."""
         for file in DESCRIPTIONS:
             if (found := self._store.get(f"{name}/{file}")) is not None:
                 break
@@ -79,20 +85,35 @@ class Arrays:
         text = found.read()
         if (array := self._parsed.get(text)) is None:
             array = self._parsed[text] = _parse(text, self._store.name(f"{name}/{file}"))
-        return Tensor(array.dtype, array.shape, Data.later(array.nbytes, partial(self._assemble, name, array)))
+        chunks = None
+        if self._store.has_plain_files:
+            # Their names are the same in every save, so a file that is found later might belong to another.
+            try:
+                chunks = self._find_chunks(name, array)
+            except Error as error:  # only reading this tensor fails; the others can still be listed and read
+                return Tensor(array.dtype, array.shape, Data.later(array.nbytes, partial(_fail, error)))
+        return Tensor(array.dtype, array.shape, Data.later(array.nbytes, partial(self._assemble, name, array, chunks)))
 
-    def _assemble(self, name: str, array: _Array) -> Data:
+    def _assemble(self, name: str, array: _Array, found: list[Data | None] | None) -> Data:
         if not array.nbytes:
             return Data.of(b"")
+        stored = zip(array.keys, found or self._find_chunks(name, array), strict=True)
+        chunks = [self._chunk(array, packed, self._store.name(f"{name}/{key}")) for key, packed in stored]
+        return _join(array.dtype, array.shape, array.chunk, chunks)
+
+    def _find_chunks(self, name: str, array: _Array) -> list[Data | None]:
+        """Each chunk as it is stored, or None for one that is left to the fill value. Nothing is read."""
         chunks, stored = [], 0
-        for within in array.keys:
+        for within in array.keys if array.nbytes else ():
             packed = self._store.get(key := f"{name}/{within}")
+            if packed is None and (self._every_chunk or array.fill_value is None):
+                raise Damaged(f"the chunk {self._store.name(key)} is missing")
             stored += 0 if packed is None else packed.size
-            chunks.append(self._chunk(array, packed, self._store.name(key)))
+            chunks.append(packed)
             size = len(chunks) * array.chunk_nbytes
             if size > stored * self._inflation:  # as arrays of zeros are, so the ratio alone is no reason to refuse
                 check_limit("broadcast", size - stored, "bytes in one array beyond those that are stored for it")
-        return _join(array.dtype, array.shape, array.chunk, chunks)
+        return chunks
 
     def _chunk(self, array: _Array, packed: Data | None, name: str) -> Data:
         if packed is None:
@@ -113,12 +134,11 @@ class Arrays:
 
     def _fill(self, array: _Array, size: int, name: str, *, listed: bool = False) -> Data:
         """What stands for an absent chunk, where its absence is no damage."""
-        value = array.description.get("fill_value")
-        if value is None or (self._every_chunk and not listed):
+        if array.fill_value is None:
             raise Damaged(f"the chunk {name} is missing")
         if not self._store.is_complete and not listed:
             note(f"Chunks that {self._store.directory} lacks count as zeros, which this version of Orbax left out.")
-        element = _element(value, array.dtype)
+        element = _element(array.fill_value, array.dtype)
 
         def repeat() -> Iterator[bytes]:
             for start in range(0, size // len(element), _BLOCK):
@@ -127,16 +147,27 @@ class Arrays:
         return Data.stream(size, repeat)
 
 
+def _fail(error: Error) -> NoReturn:
+    raise copy.copy(error)  # whoever catches it adds to its message
+
+
 def _element(value: Any, dtype: str) -> bytes:
     if str(value) in ("0", "0.0", "False", "[0.0, 0.0]"):
         return bytes(dtypes.itemsize(dtype))
     import numpy as np
 
+    unknown = Error(f"an array of {dtype} has the fill value {value!r}, which ckport does not read.")
+    is_complex = isinstance(value, list) and dtype.startswith("complex")
+    if dtype not in dtypes.STANDARD | dtypes.EXTENDED or not (is_complex or isinstance(value, int | float | str)):
+        raise unknown
     try:
-        number = complex(*map(float, value)) if isinstance(value, list) else value
-        return np.array(float(number) if isinstance(number, str) else number, dtypes.to_numpy(dtype)).tobytes()
+        number = complex(*map(float, value)) if is_complex else float(value) if isinstance(value, str) else value
     except (TypeError, ValueError, OverflowError) as error:
-        raise Error(f"an array of {dtype} has the fill value {value!r}, which ckport does not read.") from error
+        raise unknown from error
+    try:
+        return np.array(number, dtypes.to_numpy(dtype)).tobytes()
+    except (TypeError, ValueError, OverflowError) as error:
+        raise unknown from error
 
 
 def _decode(array: _Array, size: int, packed: Data, name: str) -> Data:
@@ -170,44 +201,67 @@ def _join(dtype: str, shape: Shape, chunk: Shape, chunks: Sequence[Data]) -> Dat
 
 
 def _parse(text: bytes, name: str) -> _Array:
-    description = parse_json(text, name)
-    try:
-        if description["zarr_format"] not in (2, 3):
-            raise Error(f"{name} has zarr version {description['zarr_format']!r}. Upgrade ckport.")
-        array = _version2(description) if description["zarr_format"] == 2 else _version3(description)
-        dtypes.itemsize(array.dtype)
-        for shape, least in ((array.shape, 0), (array.chunk, 1), (array.inner or array.chunk, 1)):
-            if len(shape) != len(array.shape) or any(type(size) is not int or size < least for size in shape):
-                raise ValueError
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise Damaged(f"{name} does not describe an array") from error
+    match description := parse_json(text, name):
+        case {"zarr_format": 2}:
+            array = _version2(description)
+        case {"zarr_format": 3}:
+            array = _version3(description)
+        case {"zarr_format": version}:
+            raise Error(f"{name} has zarr version {version!r}. Upgrade ckport.")
+        case _:
+            array = None
+    if array is None:
+        raise Damaged(f"{name} does not describe an array")
+    dtypes.itemsize(array.dtype)
+    for shape, least in ((array.shape, 0), (array.chunk, 1), (array.chunk if array.inner is None else array.inner, 1)):
+        if len(shape) != len(array.shape) or any(type(size) is not int or size < least for size in shape):
+            raise Damaged(f"the shapes in {name} do not make a grid of chunks")
     return array
 
 
-def _version2(description: dict[str, Any]) -> _Array:
-    code = description["dtype"]
-    dtype, big_endian = (code, False) if code in dtypes.EXTENDED else dtypes.from_descr(code)
-    compression = (description.get("compressor") or {"id": ""})["id"]
-    direct = not big_endian and description["order"] == "C" and not description.get("filters")
-    key = partial(_key, (), description.get("dimension_separator") or ".")
-    shape, chunk = tuple(description["shape"]), tuple(description["chunks"])
-    return _Array(description, dtype, shape, chunk, key, compression if direct and _known(compression) else None)
+def _version2(description: dict[str, Any]) -> _Array | None:
+    match description, description.get("compressor") or {"id": ""}, description.get("dimension_separator") or ".":
+        case {"dtype": str(code), "order": order, "shape": [*shape], "chunks": [*chunk]}, {"id": str(codec)}, str(sep):
+            dtype, big_endian = (code, False) if code in dtypes.EXTENDED else dtypes.from_descr(code)
+            direct = not big_endian and order == "C" and not description.get("filters") and _known(codec)
+            key = partial(_key, (), sep)
+            return _Array(description, dtype, tuple(shape), tuple(chunk), key, codec if direct else None)
+    return None
 
 
-def _version3(description: dict[str, Any]) -> _Array:
-    encoding = description["chunk_key_encoding"]
-    start, usual = {"default": (("c",), "/"), "v2": ((), ".")}[encoding["name"]]
-    key = partial(_key, start, encoding.get("configuration", {}).get("separator", usual))
-    shape, chunk = tuple(description["shape"]), tuple(description["chunk_grid"]["configuration"]["chunk_shape"])
-    codecs, inner = description["codecs"], None
+def _version3(description: dict[str, Any]) -> _Array | None:
+    match description:
+        case {
+            "data_type": str(dtype),
+            "shape": [*shape],
+            "chunk_grid": {"configuration": {"chunk_shape": [*chunk]}},
+            "chunk_key_encoding": {"name": "default" | "v2"} as encoding,
+            "codecs": [*codecs],
+        } if key := _key_function(encoding):
+            return _Array(description, dtype, tuple(shape), tuple(chunk), key, *_encoding(codecs))
+    return None
+
+
+def _key_function(encoding: dict[str, Any]) -> Callable[[Shape], str] | None:
+    start, usual = (("c",), "/") if encoding["name"] == "default" else ((), ".")
+    settings = encoding.get("configuration", {})
+    separator = settings.get("separator", usual) if isinstance(settings, dict) else None
+    return partial(_key, start, separator) if isinstance(separator, str) else None
+
+
+def _encoding(codecs: list[Any]) -> tuple[str | None, Shape | None]:
+    """The `compression` and the `inner` shape of an `_Array` with these codecs."""
+    inner = None
     match codecs:
-        case [{"name": "sharding_indexed", "configuration": {"index_codecs": [table, {"name": "crc32c"}]} as shard}]:
-            if table in _LITTLE and shard.get("index_location", "end") == "end":
-                codecs, inner = shard["codecs"], tuple(shard["chunk_shape"])
-    compression = codecs[1]["name"] if len(codecs) > 1 else ""
-    if codecs[0] not in _LITTLE or len(codecs) > 2 or not _known(compression):
-        compression, inner = None, None
-    return _Array(description, description["data_type"], shape, chunk, key, compression, inner)
+        case [{"name": "sharding_indexed", "configuration": {"codecs": [*within], "chunk_shape": [*shape]} as shard}]:
+            if shard.get("index_codecs") in _PLAIN_TABLES and shard.get("index_location", "end") == "end":
+                codecs, inner = within, tuple(shape)
+    match codecs:
+        case [layout] if layout in _LITTLE:
+            return "", inner
+        case [layout, {"name": str(compression)}] if layout in _LITTLE and compression in DECOMPRESSORS:
+            return compression, inner
+    return None, None
 
 
 def _known(compression: str) -> bool:

@@ -3,11 +3,12 @@
 import re
 from typing import Literal
 
-from ckport import Checkpoint, Context, Data, Error, Holds, Location, Output, Registry, note
+from ckport import Checkpoint, Context, Damaged, Data, Error, Holds, Location, Output, Registry
 
+from ..leftovers import note_tail
 from .machine import CutShort, Machine
-from .objects import attributes, bytes_of, entries, to_checkpoint
-from .records import Global, Record, plain
+from .objects import attributes, bytes_of, entries, members, to_checkpoint, to_tree
+from .records import Global, Record, Unpickled, is_count, malformed, plain, sizes_of
 from .writer import Pickler, holds_dtype, registered_only
 
 __all__ = [
@@ -17,13 +18,20 @@ __all__ = [
     "Pickler",
     "Protocol",
     "Record",
+    "Unpickled",
     "attributes",
     "bytes_of",
     "entries",
+    "is_count",
+    "load_pickle",
+    "malformed",
+    "members",
     "plain",
     "read_pickle",
     "registered_only",
+    "sizes_of",
     "to_checkpoint",
+    "to_tree",
     "write_pickle",
 ]
 
@@ -31,15 +39,25 @@ Protocol = Literal[2, 3, 4]
 # Protocols 0 and 1 have no magic number, but a checkpoint starts with a container or a class.
 _OLD_START = re.compile(rb"\([dlt]p\d|\(+[\](}cIFSVKNUXi]|[}\]][qr(]|c[\w.]+\r?\n[\w.]+\r?\n")
 _TORCH_STREAM = re.compile(rb"\x80.(\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19", re.DOTALL)
+_JOBLIB_ARRAY = "joblib.numpy_pickle.NumpyArrayWrapper"
 
 
 def read_pickle(data: Data, registry: Registry) -> Checkpoint:
-    """The tree of the pickle in `data`."""
+    """The tree of the pickle in `data`. Any bytes after it are a loss."""
+    found = load_pickle(data)
+    note_tail(found.tail, found.what)
+    return to_tree(found, registry)
+
+
+def load_pickle(data: Data) -> Unpickled:
+    """What the first pickle in `data` makes."""
     machine = Machine(data)
-    root = machine.load()
-    if left := data.size - machine.file.tell():
-        note(f"{left:,} bytes after the end of the first pickle were not read.", loss=True)
-    return to_checkpoint(root, registry, machine.record)
+    try:
+        return machine.load()
+    except Damaged:
+        if any(record.name == _JOBLIB_ARRAY for record in machine.records):  # its bytes follow, amid the opcodes
+            raise Error("it is joblib's, which ckport does not read. Load it with joblib, and pickle it.") from None
+        raise
 
 
 def write_pickle(ckpt: Checkpoint, out: Output, registry: Registry, protocol: Protocol = 4) -> None:
@@ -78,7 +96,7 @@ class Pickle:
         return not _TORCH_STREAM.match(head)
 
     def read(self, source: Location, context: Context) -> Checkpoint:
-        return read_pickle(source.data(), context.registry)
+        return to_checkpoint(load_pickle(source.data()), context.registry)
 
     def prepare(self, ckpt: Checkpoint, target: Location, context: Context) -> Checkpoint:
         return registered_only(ckpt, context.registry)

@@ -7,15 +7,17 @@ large payload is only the place where it lies in the file.
 import codecs
 import struct
 from collections.abc import Callable
+from itertools import count
 from typing import Any, Literal
 
 from ckport import Damaged, Data, Error, check_limit, limit
 
-from .records import Global, Payload, Record, as_key, call, plain
+from .records import Global, Payload, Record, Unpickled, as_key, call, decoded, plain
 
 RECORD_MARK = "ckport structure record "  # starts a string that is pushed and popped, which no loader ever sees
 _INLINE = 256  # longer payloads stay in the file
 _MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+_BOOLEANS = {b"00": False, b"01": True}  # as protocol 0 spells them
 _BATCH = range(1 << 16)  # opcodes between two looks at the limits
 
 
@@ -29,56 +31,57 @@ class Machine:
 
     def __init__(self, data: Data, persistent: Callable[[Any], Any] | None = None) -> None:
         self.data, self.file = data, data.open()
-        self.record: str | None = None
+        self.records: list[Record] = []
+        self._structure: str | None = None
         self._persistent = persistent
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
         self._members = 0
 
-    def load(self) -> Any:
-        self._stack, self._marks, self._memo = [], [], {}
-        try:
-            for batch in range(1, 1 << 40):
-                if self._run():
-                    if len(self._stack) != 1 or self._marks:
-                        raise ValueError("it ends in the middle of an object")
-                    return self._stack.pop()
-                # A tensor takes about 40 opcodes and 12 places in the memo.
-                counts = len(self._stack), len(self._marks), self._members, len(self._memo) // 3, batch << 12
-                check_limit("leaves", max(counts), "leaves")
-        except (IndexError, KeyError, ValueError, TypeError, AttributeError, OverflowError, struct.error) as error:
-            if self.file.tell() >= self.data.size and not self.data.read(self.data.size - 1).endswith(b"."):
-                raise CutShort from error
-            raise Damaged(f"its pickle is broken before byte {self.file.tell():,} ({error})") from error
+    def load(self) -> Unpickled:
+        self._stack, self._marks, self._memo, self.records = [], [], {}, []
+        for batch in count(1):
+            if self._run():
+                break
+            # A tensor takes about 40 opcodes and 12 places in the memo.
+            counts = len(self._stack), len(self._marks), self._members, len(self._memo) // 3, batch << 12
+            check_limit("leaves", max(counts), "leaves")
+        if len(self._stack) != 1 or self._marks:
+            raise self._broken("it ends in the middle of an object")
+        return Unpickled(self._stack.pop(), self.records, self._structure, self.data, self.file.tell())
 
     def _run(self) -> bool:
-        """A batch of opcodes, the most common ones inline. True at STOP."""
+        """A batch of opcodes, the most common ones inline. True at STOP.
+
+        An opcode whose operands are not on the stack matches no branch but the last.
+        """
         read, stack, memo, marks = self.file.read, self._stack, self._memo, self._marks
         push = stack.append
         for _ in _BATCH:
             code = read(1)
-            if code == b"\x94":  # MEMOIZE
+            if code == b"\x94" and stack:  # MEMOIZE
                 memo[len(memo)] = stack[-1]
             elif code == b"h":  # BINGET
-                push(memo[read(1)[0]])
+                index = ord(read(1) or self._take(1))
+                push(memo[index] if index in memo else self._recall(index))
             elif code == b"K":  # BININT1
-                push(read(1)[0])
-            elif code == b"r":  # LONG_BINPUT
+                push(ord(read(1) or self._take(1)))
+            elif code == b"r" and stack:  # LONG_BINPUT
                 memo[int.from_bytes(read(4), "little")] = stack[-1]
             elif code == b"j":  # LONG_BINGET
-                push(memo[int.from_bytes(read(4), "little")])
+                push(self._recall(int.from_bytes(read(4), "little")))
             elif code == b"(":  # MARK
                 marks.append(len(stack))
-            elif code == b"t":  # TUPLE
+            elif code == b"t" and marks:  # TUPLE
                 start = marks.pop()
                 stack[start:] = (tuple(stack[start:]),)
-            elif code == b"\x86":  # TUPLE2
+            elif code == b"\x86" and len(stack) > 1:  # TUPLE2
                 stack[-1] = (stack[-2], stack.pop())
-            elif code == b"\x85":  # TUPLE1
+            elif code == b"\x85" and stack:  # TUPLE1
                 stack[-1] = (stack[-1],)
-            elif code == b"R" or code == b"\x81":  # REDUCE, NEWOBJ
-                stack[-1] = call(stack[-2], stack.pop())
+            elif (code == b"R" or code == b"\x81") and len(stack) > 1:  # REDUCE, NEWOBJ
+                stack[-1] = self._call(stack[-2], stack.pop())
             elif code in _CONSTANTS:
                 push(_CONSTANTS[code])
             elif code in _STRINGS:
@@ -90,8 +93,36 @@ class Machine:
             elif not code:
                 raise CutShort
             else:
-                raise ValueError(f"{code!r} is no opcode")
+                raise self._broken(f"{code!r} is no opcode, or lacks its operands")
         return False
+
+    def _broken(self, why: str) -> Damaged:
+        """The error for an opcode that makes no sense. At the end of the file, the likely cause is a cut."""
+        if self.file.tell() >= self.data.size and self.data.read(self.data.size - 1) != b".":
+            return CutShort()
+        return Damaged(f"its pickle is broken before byte {self.file.tell():,} ({why})")
+
+    def _top(self) -> Any:
+        if not self._stack:
+            raise self._broken("an opcode lacks its operands")
+        return self._stack[-1]
+
+    def _last(self, count: int) -> list[Any]:
+        """Take the top `count` items off the stack."""
+        items = self._stack[-count:]
+        if len(items) < count:
+            raise self._broken("an opcode lacks its operands")
+        del self._stack[-count:]
+        return items
+
+    def _recall(self, index: int) -> Any:
+        if index not in self._memo:
+            raise self._broken("it refers to an object that it has not made")
+        return self._memo[index]
+
+    def _call(self, callee: Any, args: Any) -> Record:
+        self.records.append(record := call(callee, args))
+        return record
 
     def _take(self, size: int) -> bytes:
         if not 0 <= size <= self.data.size or len(found := self.file.read(size)) < size:
@@ -108,11 +139,24 @@ class Machine:
             raise CutShort
         return line[:-1].removesuffix(b"\r") if len(line) < _INLINE else line[:-1]
 
+    def _decimal(self, parse: Callable[[bytes], Any] = int) -> Any:
+        """A number on a line of its own."""
+        line = self._line().removesuffix(b"L")
+        try:
+            return parse(line) if line not in _BOOLEANS else _BOOLEANS[line]
+        except ValueError:
+            raise self._broken("a number is malformed") from None
+
     def _string(self, width: int, kind: Literal["bytes", "text", "either"]) -> Any:
         read = self.file.read
         size = int.from_bytes(read(width), "little")  # a file that ends here has no STOP either
+        if size <= _INLINE and kind != "text":
+            return _inline(read(size), kind)
         if size <= _INLINE:
-            return read(size).decode("utf-8", "surrogatepass") if kind == "text" else _inline(read(size), kind)
+            try:
+                return read(size).decode("utf-8", "surrogatepass")
+            except UnicodeDecodeError:
+                raise self._broken("a string is not UTF-8") from None
         end = self.file.seek(size, 1) if size <= self.data.size else size
         if end > self.data.size:
             raise CutShort
@@ -121,10 +165,16 @@ class Machine:
     def _quoted(self) -> None:
         line = self._line().removesuffix(b"\r")
         if len(line) < 2 or line[0] != line[-1] or line[0] not in b"\"'":
-            raise ValueError("a string lacks its quotes")
-        self._stack.append(_inline(codecs.escape_decode(line[1:-1])[0], "either"))
+            raise self._broken("a string lacks its quotes")
+        try:
+            content, _ = codecs.escape_decode(line[1:-1])
+        except ValueError:
+            raise self._broken("a string has a malformed escape") from None
+        self._stack.append(_inline(content, "either"))
 
     def _marked(self) -> list[Any]:
+        if not self._marks:
+            raise self._broken("an opcode lacks its mark")
         start = self._marks.pop()
         items = self._stack[start:]
         del self._stack[start:]
@@ -132,20 +182,24 @@ class Machine:
 
     def _append(self, items: list[Any]) -> None:
         self._members += len(items)
-        target = self._stack[-1]
+        target = self._top()
         if type(target) is Record:
             target.items = target.items or []
             target = target.items
-        list.extend(target, items)
+        if type(target) is not list:
+            raise self._broken("only a list or an object can be appended to")
+        target.extend(items)
 
     def _set(self, items: list[Any]) -> None:
         self._members += len(items) // 2
-        target = self._stack[-1]
+        target = self._top()
         if type(target) is Record:
             target.entries = target.entries or {}
             target = target.entries
+        if type(target) is not dict or len(items) % 2:
+            raise self._broken("only a dict or an object can be given keys, each with a value")
         keys = [key if type(key) is str else as_key(key) for key in items[::2]]
-        dict.update(target, zip(keys, items[1::2], strict=True))
+        target.update(zip(keys, items[1::2], strict=True))
 
     def _dict(self) -> None:
         items = self._marked()
@@ -153,36 +207,37 @@ class Machine:
         self._set(items)
 
     def _build(self) -> None:
+        if len(self._stack) < 2 or type(self._stack[-2]) is not Record:
+            raise self._broken("only an object can be given a state")
         state = self._stack.pop()
-        if type(self._stack[-1]) is not Record:
-            raise TypeError("only an object can be given a state")
         self._stack[-1].state = state
 
     def _pop(self) -> None:
         if self._marks and self._marks[-1] == len(self._stack):
             self._marks.pop()
-        elif isinstance(top := self._stack.pop(), str | Payload) and not self._stack:
+        elif isinstance(top := self._last(1)[0], str | Payload) and not self._stack:
             text = plain(top)
-            self.record = text.removeprefix(RECORD_MARK) if str(text[:32]).startswith(RECORD_MARK) else None
+            is_ours = type(text) is str and text.startswith(RECORD_MARK)
+            self._structure = text.removeprefix(RECORD_MARK) if is_ours else None
 
     def _global(self, module: Any, name: Any) -> Global:
-        module, name = (plain(each) for each in (module, name))
-        module, name = (each.decode() if isinstance(each, bytes) else each for each in (module, name))
+        module, name = (decoded(each, "utf-8") if type(each) is bytes else each for each in map(plain, (module, name)))
+        if type(module) is not str or type(name) is not str:
+            raise self._broken("the name of a class or function is not text")
         return Global(_MODULES.get(module, module).replace("numpy._core", "numpy.core") + "." + name)
 
-    def _stack_global(self) -> None:
-        self._stack[-1] = self._global(self._stack[-2], self._stack.pop())
-
     def _instance(self) -> None:
-        self._stack.append(call(self._global(self._line(), self._line()), tuple(self._marked())))
+        self._stack.append(self._call(self._global(self._line(), self._line()), tuple(self._marked())))
 
     def _object(self) -> None:
-        callee, *args = self._marked()
-        self._stack.append(call(callee, tuple(args)))
+        items = self._marked()
+        if not items:
+            raise self._broken("an object lacks its class")
+        self._stack.append(self._call(items[0], tuple(items[1:])))
 
     def _new_with_keywords(self) -> None:
-        keywords, args = self._stack.pop(), self._stack.pop()
-        record = self._stack[-1] = call(self._stack[-1], args)
+        callee, args, keywords = self._last(3)
+        self._stack.append(record := self._call(callee, args))
         record.kwargs = keywords
 
     def _load_persistent(self, identifier: Any) -> None:
@@ -195,9 +250,6 @@ class Machine:
     def _out_of_band(self) -> None:
         raise Error("its pickle was saved with out-of-band buffers, which are not in the file.")
 
-    def _last(self, count: int) -> list[Any]:
-        return [self._stack.pop() for _ in range(count)][::-1]
-
 
 def _inline(content: bytes, kind: str) -> Any:
     if kind == "either":
@@ -206,12 +258,8 @@ def _inline(content: bytes, kind: str) -> Any:
 
 
 def _escaped(line: bytes) -> Any:
-    text = line.decode("raw-unicode-escape")
+    text = decoded(line, "raw-unicode-escape")
     return text if len(text) < 1 << 16 else Payload(Data.spool([text.encode("utf-8", "surrogatepass")]), "text")
-
-
-def _text_int(line: bytes) -> int:
-    return {b"00": False, b"01": True}[line] if line in (b"00", b"01") else int(line)
 
 
 def _pushing(make: Callable[[Machine], Any]) -> Callable[[Machine], None]:
@@ -241,18 +289,18 @@ _OTHERS: dict[bytes, Callable[[Machine], object]] = {
     b"\x95": lambda m: m._take(8),  # FRAME
     b"0": Machine._pop,
     b"1": Machine._marked,  # POP_MARK
-    b"2": _pushing(lambda m: m._stack[-1]),  # DUP
-    b"I": _pushing(lambda m: _text_int(m._line())),
-    b"L": _pushing(lambda m: int(m._line().removesuffix(b"L"))),
+    b"2": _pushing(Machine._top),  # DUP
+    b"I": _pushing(Machine._decimal),
+    b"L": _pushing(Machine._decimal),
     b"M": lambda m: m._stack.append(int.from_bytes(m.file.read(2), "little")),
     b"J": _pushing(lambda m: m._number(4, signed=True)),
     b"\x8a": _pushing(lambda m: _big_int(m, 1)),
     b"\x8b": _pushing(lambda m: _big_int(m, 4)),
-    b"F": _pushing(lambda m: float(m._line())),
+    b"F": _pushing(lambda m: m._decimal(float)),
     b"G": _pushing(lambda m: struct.unpack(">d", m._take(8))[0]),
     b"S": Machine._quoted,
     b"V": _pushing(lambda m: _escaped(m._line())),
-    b"\x87": lambda m: m._stack.append((m._stack.pop(-3), m._stack.pop(-2), m._stack.pop())),
+    b"\x87": lambda m: m._stack.append(tuple(m._last(3))),
     b"]": _pushing(lambda m: []),
     b"l": _pushing(Machine._marked),
     b"a": lambda m: m._append(m._last(1)),
@@ -264,11 +312,11 @@ _OTHERS: dict[bytes, Callable[[Machine], object]] = {
     b"\x8f": _pushing(lambda m: Record("builtins.set", ())),  # a record, so that nothing in it is ever hashed
     b"\x90": lambda m: m._append(m._marked()),
     b"\x91": _pushing(lambda m: Record("builtins.frozenset", (m._marked(),))),
-    b"p": lambda m: m._memo.__setitem__(int(m._line()), m._stack[-1]),
-    b"q": lambda m: m._memo.__setitem__(m._number(1), m._stack[-1]),
-    b"g": _pushing(lambda m: m._memo[int(m._line())]),
+    b"p": lambda m: m._memo.__setitem__(m._decimal(), m._top()),
+    b"q": lambda m: m._memo.__setitem__(m._number(1), m._top()),
+    b"g": _pushing(lambda m: m._recall(m._decimal())),
     b"c": _pushing(lambda m: m._global(m._line(), m._line())),
-    b"\x93": Machine._stack_global,
+    b"\x93": _pushing(lambda m: m._global(*m._last(2))),
     b"\x82": _pushing(lambda m: Global(f"extension.{m._number(1)}")),
     b"\x83": _pushing(lambda m: Global(f"extension.{m._number(2)}")),
     b"\x84": _pushing(lambda m: Global(f"extension.{m._number(4)}")),
@@ -276,8 +324,8 @@ _OTHERS: dict[bytes, Callable[[Machine], object]] = {
     b"o": Machine._object,
     b"\x92": Machine._new_with_keywords,
     b"b": Machine._build,
-    b"P": lambda m: m._load_persistent(m._line().decode()),
-    b"Q": lambda m: m._load_persistent(m._stack.pop()),
+    b"P": lambda m: m._load_persistent(decoded(m._line(), "utf-8")),
+    b"Q": lambda m: m._load_persistent(*m._last(1)),
     b"\x97": Machine._out_of_band,
     b"\x98": lambda m: None,  # READONLY_BUFFER
 }

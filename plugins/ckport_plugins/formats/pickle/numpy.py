@@ -3,70 +3,97 @@
 import math
 from typing import Any
 
-from ckport import Node, dtypes
+from ckport import Damaged, Node, Tensor, check_limit, dtypes
 
 from ..arrays import Element, array, nested
 from .objects import DTYPE, attributes, bytes_of
-from .records import Global, Record, plain
+from .records import Global, Record, decoded, is_count, malformed, plain, sizes_of
 
 _OBJECTS = Element("object")
 
 
-def _element(record: Record) -> Element:
-    """A dtype's first argument is a type string, or the class of an extended type. Its state has the rest."""
-    if type(record.made) is Element:  # thousands of arrays share one record
-        return record.made
-    code = plain(record.args[0])
-    state: Any = record.state or (3, "<", None, None)
-    if type(code) is Global and code.name not in ("numpy.record", "numpy.void"):
-        found = Element(code.name.rpartition(".")[2])
-    elif type(code) is str and code.startswith(("O", "|O")):
-        found = _OBJECTS
-    elif state[3] is not None:
-        fields = ((name, *state[4][name][:2]) for name in map(plain, state[3]))
-        found = Element(f"void{8 * state[5]}", fields=tuple((name, at, *_field(each)) for name, each, at in fields))
-    else:
-        if code in ("M8", "m8") and len(state) > 8:
-            unit, count = bytes_of(state[8][1][0]).read().decode(), state[8][1][1]
-            code += "" if unit == "generic" else f"[{count if count != 1 else ''}{unit}]"
-        found = Element(*dtypes.from_descr(code if code[0] in "<>|=" else plain(state[1]) + code))
-    record.made = found
+def _element(record: Any, depth: int = 0) -> Element:
+    """The dtype that a record describes. `depth` counts the structures around it."""
+    if type(record) is not Record or not record.args:
+        raise Damaged("its pickle has something else where a dtype belongs")
+    if type(record.made) is not Element:  # thousands of arrays share one record
+        record.made = _parse_dtype(record, depth)
+    found: Element = record.made
     return found
 
 
-def _field(record: Record) -> tuple[Element, tuple[int, ...]]:
-    inner, shape = record.state[2] or (record, ())
-    return _element(inner), tuple(shape)
+def _parse_dtype(record: Record, depth: int) -> Element:
+    """The first argument is a type string, or the class of an extended type. The state has the rest."""
+    code = plain(record.args[0])
+    if type(code) is Global and code.name not in ("numpy.record", "numpy.void"):
+        return Element(code.name.rpartition(".")[2])
+    if type(code) is str and code.startswith(("O", "|O")):
+        return _OBJECTS
+    match record.state or (3, "<", None, None):
+        case (_, _, _, [*names], dict(fields), size, *_) if is_count(size):
+            check_limit("depth", depth, "levels of nesting")
+            return Element(f"void{8 * size}", fields=tuple(_field(plain(name), fields, depth + 1) for name in names))
+        case (_, order, _, None, *rest) if type(code) is str and type(order := plain(order)) is str:
+            if code in ("M8", "m8") and len(rest) > 4:
+                code += _time_unit(rest[4])
+            return Element(*dtypes.from_descr(code if code.startswith(("<", ">", "|", "=")) else order + code))
+    raise malformed(record)
 
 
-def _array(dtype: Record, shape: Any, fortran: Any, content: Any) -> Any:
-    element = _element(dtype)
+def _time_unit(metadata: Any) -> str:
+    match metadata:
+        case (_, (name, count, *_)) if is_count(count):
+            unit = decoded(bytes_of(name).read(), "ascii")
+            return "" if unit == "generic" else f"[{count if count != 1 else ''}{unit}]"
+    raise Damaged("its pickle holds a date or time without a unit")
+
+
+def _field(name: Any, fields: dict[Any, Any], depth: int) -> tuple[str, int, Element, tuple[int, ...]]:
+    match fields.get(name) if type(name) is str else None:
+        case (Record(state=(_, _, (inner, shape), *_)), offset, *_) if is_count(offset):  # an array in each row
+            return name, offset, _element(inner, depth), sizes_of(shape)
+        case (dtype, offset, *_) if is_count(offset):
+            return name, offset, _element(dtype, depth), ()
+    raise Damaged("its pickle holds a structured array with a malformed field")
+
+
+def _array(dtype: Any, shape: Any, fortran: Any, content: Any) -> Any:
+    element, shape = _element(dtype), sizes_of(shape)
     if type(content) is list:  # objects, or the rows of a structure that has some
         return nested(content, shape)
-    return array(element, shape, bool(fortran), bytes_of(content, math.prod(map(int, shape)) * element.size))
+    return array(element, shape, bool(fortran), bytes_of(content, math.prod(shape) * element.size))
 
 
 def build_array(record: Record, state: Any = None) -> Any:
-    state = record.state if state is None else state
-    if state is None:
-        return NotImplemented
-    if len(state) == 7:  # a masked array
-        data = _array(state[2], state[1], state[3], state[4])
-        return {"data": data, "mask": array(Element("bool"), state[1], state[3], bytes_of(state[5])), "fill": state[6]}
-    shape, dtype, fortran, content = state[-4:]
-    return _array(dtype, shape, fortran, content)
+    match record.state if state is None else state:
+        case None:
+            return NotImplemented
+        case (_, shape, dtype, fortran, content, flags, fill):  # a masked array
+            mask = array(Element("bool"), sizes_of(shape), bool(fortran), bytes_of(flags))
+            return {"data": _array(dtype, shape, fortran, content), "mask": mask, "fill": fill}
+        case (*_, shape, dtype, fortran, content):
+            return _array(dtype, shape, fortran, content)
+    raise malformed(record)
 
 
 def build_from_buffer(record: Record) -> Any:
+    if len(record.args) < 4:
+        raise malformed(record)
     content, dtype, shape, order, *axes = record.args
     made = _array(dtype, shape, plain(order) == "F", content)
-    return made.transpose(axes[0]) if plain(order) == "K" and axes and axes[0] is not None else made
+    if plain(order) != "K" or not axes or axes[0] is None:
+        return made
+    if type(made) is not Tensor:
+        raise malformed(record)
+    return made.transpose(sizes_of(axes[0]))
 
 
 def build_scalar(record: Record) -> Any:
+    if len(record.args) != 2:
+        raise malformed(record)
     dtype, content = record.args
     if _element(dtype).dtype.startswith("str"):
-        return bytes_of(content).read().decode("utf-32-le")
+        return decoded(bytes_of(content).read(), "utf-32-le")
     return content if _element(dtype) is _OBJECTS else _array(dtype, (), False, content)
 
 

@@ -1,54 +1,84 @@
 """What stands for each inert record in the tree: a registered type's data, or else a container of its fields."""
 
+import codecs
 import json
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from ckport import Checkpoint, Damaged, Data, Kind, Metadata, Node, Opaque, Registry, dtypes
+from ckport import Checkpoint, Damaged, Data, Kind, Metadata, Node, Opaque, Registry, check_limit, dtypes, limit
 
-from .records import Global, Payload, Record, plain
+from ..leftovers import with_tail
+from .omitted import note_omitted
+from .pieces import missing_part
+from .records import Global, Payload, Record, Unpickled, as_key, latin1, malformed, plain
 
 DTYPE = Kind("object", "numpy.dtype")
 SLOTS = "slots"  # the `extra` of an object whose attributes are slots
-_CODE = re.compile(r"(\w+\.)*(cloudpickle|dill)\.|builtins\.getattr$|functools\.partial$|types\.")
+_CODE = re.compile(r"(\w+\.)*(cloudpickle|dill)\.|builtins\.getattr$|functools\.partial$|types\.(?!SimpleNamespace$)")
+_LATIN1 = ("latin1", "latin-1")
+
+Builder = Callable[[Record], Any]
 
 
-def to_checkpoint(root: Any, registry: Registry, record: str | None = None) -> Checkpoint:
-    """The checkpoint for what a `Machine` has loaded."""
-    types = registry.pickle_types
-    families = sorted((name[:-1] for name in types if name.endswith("*")), key=len, reverse=True)
-    makers: dict[str, list[Callable[[Record], Any]]] = {}
+def to_checkpoint(found: Unpickled, registry: Registry) -> Checkpoint:
+    """The checkpoint for what a `Machine` has loaded, and a note of whatever else is in the file."""
+    return with_tail(to_tree(found, registry), found.data, found.tail, found.what)
 
-    def makers_of(name: str) -> list[Callable[[Record], Any]]:
-        if name not in types:
-            return [types[f"{start}*"].load() for start in families if name.startswith(start)]
-        known = types[name]
-        if known.base == "namedtuple":
-            return [partial(_namedtuple, Kind("namedtuple", name, known.fields))]
-        return [partial(_container, known.base == "dict")] if known.base else [known.load()]
 
-    def expand(value: Any) -> Any:
+def to_tree(found: Unpickled, registry: Registry) -> Checkpoint:
+    """The checkpoint for one pickle, whatever follows it."""
+    builder = _TreeBuilder(registry)
+    ckpt = Checkpoint.from_tree(found.root, expand=builder.expand, metadata=Metadata(record=found.structure))
+    note_omitted(found.root, (record for record in found.records if record not in builder.built))
+    return ckpt.with_metadata(partial=missing_part(ckpt))
+
+
+class _TreeBuilder:
+    def __init__(self, registry: Registry) -> None:
+        self.built: dict[Record, Any] = {}
+        self._types, self._deepest = registry.pickle_types, limit("depth")
+        self._families = sorted((name[:-1] for name in self._types if name.endswith("*")), key=len, reverse=True)
+        self._builders: dict[str, list[Builder]] = {}
+
+    def expand(self, value: Any) -> Any:
+        if type(value) is Record:
+            return self._unwrap(value)
         if type(value) is Payload:
             return value.value()
         if type(value) is Global:
             module, _, name = value.name.rpartition(".")
             is_dtype = module in ("numpy", "jax.numpy") and name in dtypes.STANDARD
             return Node(DTYPE, {"name": name}) if is_dtype else Opaque(value.name)
-        if type(value) is not Record:
-            return value.expand() if hasattr(value, "expand") else NotImplemented
-        if value.name not in makers:
-            makers[value.name] = makers_of(value.name)
-        try:
-            for make in makers[value.name]:
-                if (made := make(value)) is not NotImplemented:
-                    return made
-            return Opaque("function") if _CODE.match(value.name) else _container(False, value)
-        except (IndexError, KeyError, ValueError, TypeError, AttributeError, OverflowError) as error:
-            raise Damaged(f"its pickle holds a malformed {value.name}") from error
+        return value.expand() if hasattr(value, "expand") else NotImplemented
 
-    return Checkpoint.from_tree(root, expand=expand, metadata=Metadata(record=record))
+    def _unwrap(self, value: Any) -> Any:
+        """One record may stand for another, as a Parameter does for its tensor, and that one for the first again."""
+        depth = 0
+        while type(value) is Record:
+            if value not in self.built:
+                self.built[value] = self._build(value)
+            value, depth = self.built[value], depth + 1
+            if depth > self._deepest:
+                check_limit("depth", depth, "levels of nesting")
+        return value
+
+    def _build(self, record: Record) -> Any:
+        if record.name not in self._builders:
+            self._builders[record.name] = self._builders_of(record.name)
+        for build in self._builders[record.name]:
+            if (built := build(record)) is not NotImplemented:
+                return built
+        return Opaque("function") if _CODE.match(record.name) else _container(False, record)
+
+    def _builders_of(self, name: str) -> list[Builder]:
+        if name not in self._types:
+            return [self._types[f"{start}*"].load() for start in self._families if name.startswith(start)]
+        known = self._types[name]
+        if known.base == "namedtuple":
+            return [partial(_namedtuple, Kind("namedtuple", name, known.fields))]
+        return [partial(_container, known.base == "dict")] if known.base else [known.load()]
 
 
 def _namedtuple(kind: Kind, record: Record) -> Any:
@@ -70,9 +100,13 @@ def entries(mapping: Any) -> dict[Any, Any]:
     """The items of a dict, or of the record of any mapping."""
     if type(mapping) is dict:
         return mapping
+    if type(mapping) is not Record:
+        raise Damaged("its pickle has something else where a mapping belongs")
     given = mapping.args[0] if len(mapping.args) == 1 else None
     if type(given) is list:  # Python 2 gives an OrderedDict its items as pairs
-        given = {plain(key) if type(key) is not tuple else Record("tuple", key): value for key, value in given}
+        if not all(type(pair) in (list, tuple) and len(pair) == 2 for pair in given):
+            raise malformed(mapping)
+        given = {as_key(key) if type(key) is not tuple else Record("tuple", key): value for key, value in given}
     elif type(given) is Record and given.entries:
         given = given.entries
     return {**(given if type(given) is dict else {}), **(mapping.entries or {})}
@@ -91,11 +125,8 @@ def _container(is_mapping: bool, record: Record) -> Node:
 
 
 def _mapping(record: Record, fields: dict[Any, Any] | None) -> Node:
-    children, extra = entries(record), ""
-    if record.name == "collections.defaultdict" and record.args:
-        factory = record.args[0]
-        made = factory.name if type(factory) is Global else plain(factory.args[0]) if type(factory) is Record else ""
-        extra = {"ListType": "list"}.get(made) or made.removeprefix("builtins.") if type(made) is str else ""
+    children = entries(record)
+    extra = _factory_name(record) if record.name == "collections.defaultdict" else ""
     if fields and fields.keys() == {"_metadata"} and (versions := _versions(fields["_metadata"])) is not None:
         extra = versions
     elif record.state is not None and (fields is None or any(children.get(k) is not v for k, v in fields.items())):
@@ -103,56 +134,96 @@ def _mapping(record: Record, fields: dict[Any, Any] | None) -> Node:
     return Node(Kind("dict", record.name, extra=extra), children)
 
 
+def _factory_name(defaultdict: Record) -> str:
+    match defaultdict.args:
+        case (Global(name), *_):
+            return name.removeprefix("builtins.")
+        case (Record(args=(name, *_)), *_) if type(name := plain(name)) is str:  # cloudpickle and dill look types up
+            return "list" if name == "ListType" else str(name).removeprefix("builtins.")
+    return ""
+
+
 def _versions(metadata: Any) -> str | None:
     """A state dict's `_metadata`, the version of each module, as JSON."""
-    try:
-        found = {name: entries(facts) for name, facts in entries(metadata).items()}
-    except AttributeError:
+    if type(metadata) not in (dict, Record):
         return None
-    simple = all(type(value) in (int, bool, str) for facts in found.values() for value in facts.values())
-    return json.dumps(found, separators=(",", ":")) if simple and all(type(name) is str for name in found) else None
+    found = {}
+    for module, facts in entries(metadata).items():
+        if type(module) is not str or type(facts) not in (dict, Record):
+            return None
+        found[module] = entries(facts)
+        if not all(type(key) is str and _is_simple(value) for key, value in found[module].items()):
+            return None
+    return json.dumps(found, separators=(",", ":"))
+
+
+def _is_simple(value: Any) -> bool:
+    return type(value) in (bool, str) or (type(value) is int and value.bit_length() <= 64)
 
 
 def bytes_of(value: Any, size: int | None = None) -> Data:
     """The bytes of a payload, in whichever form its protocol has them. `size` saves a pass, where it is known."""
+    while type(value) is Record and value.name in ("builtins.bytes", "builtins.bytearray") and len(value.args) < 2:
+        value = value.args[0] if value.args else b""
     if type(value) is Payload and value.type != "text":
         return value.data
     if type(value) is bytes:
         return Data.of(value)
-    if value.name in ("builtins.bytes", "builtins.bytearray") and len(value.args) < 2:
-        return bytes_of(value.args[0], size) if value.args else Data.of(b"")
-    text, encoding = value.args
-    if value.name not in ("_codecs.encode", "builtins.bytearray") or plain(encoding) not in ("latin1", "latin-1"):
-        raise ValueError(value.name)
-    if type(text) is str:
-        return Data.of(text.encode("latin-1"))
-    return Data.spool(_latin1(text.data)) if size is None else Data.stream(size, partial(_latin1, text.data))
+    match value:
+        case Record(name="_codecs.encode" | "builtins.bytearray", args=(text, encoding)) if plain(encoding) in _LATIN1:
+            if type(text) is str:
+                return Data.of(latin1(text))
+            if type(text) is Payload:
+                chunks = partial(_latin1_chunks, text.data)
+                return Data.spool(chunks()) if size is None else Data.stream(size, chunks)
+    raise Damaged("its pickle has something else where bytes belong")
 
 
-def _latin1(text: Data) -> Iterator[bytes]:
-    """Below protocol 3, Python 3 stores bytes as the text that they are in Latin-1."""
-    from codecs import iterdecode
-
-    try:
-        yield from (piece.encode("latin-1") for piece in iterdecode(text.chunks(), "utf-8"))
-    except UnicodeError as error:
-        raise Damaged("an array's bytes are not properly encoded") from error
+def _latin1_chunks(text: Data) -> Iterator[bytes]:
+    decoder, left = codecs.getincrementaldecoder("utf-8")(), text.size
+    for chunk in text.chunks():
+        left -= len(chunk)
+        try:
+            piece = decoder.decode(chunk, final=not left)
+        except UnicodeDecodeError:
+            raise Damaged("an array's bytes are not properly encoded") from None
+        yield latin1(piece)
 
 
 def build_bytes(record: Record) -> Any:
-    if record.name == "_codecs.encode" and plain(record.args[1]) not in ("latin1", "latin-1"):
-        return NotImplemented
-    return NotImplemented if record.args and type(record.args[0]) is int else Payload(bytes_of(record), "bytes")
+    match record.name, record.args:
+        case "_codecs.encode", (_, encoding, *_) if plain(encoding) not in _LATIN1:
+            return NotImplemented
+        case _, (int(), *_):
+            return NotImplemented
+    return Payload(bytes_of(record), "bytes")
+
+
+def members(record: Any) -> list[Any]:
+    """The elements of a set."""
+    match record:
+        case Record(args=()):
+            return record.items or []
+        case Record(args=([*given], *_)):
+            return [*given, *(record.items or ())]
+    raise Damaged("its pickle holds a malformed set")
 
 
 def build_set(record: Record) -> Node:
-    return Node(Kind("set"), enumerate([*(record.args[0] if record.args else ()), *(record.items or ())]))
+    return Node(Kind("set"), enumerate(members(record)))
 
 
 def build_complex(record: Record) -> complex:
-    return complex(*map(float, record.args))
+    if len(record.args) > 2 or not all(type(part) in (float, int) for part in record.args):
+        raise malformed(record)
+    try:
+        return complex(*record.args)
+    except OverflowError:
+        raise malformed(record) from None
 
 
 def build_first(record: Record) -> Any:
     """For a wrapper whose first argument is the thing itself."""
+    if not record.args:
+        raise malformed(record)
     return record.args[0]

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from ckport import Damaged, Data, check_limit
 
+_WIDEST_KEY = 14_000  # in bits; Python refuses to print an integer of over 4,300 digits
+
 
 @dataclass(frozen=True, slots=True)
 class Global:
@@ -36,6 +38,26 @@ class Record:
         return f"{self.name}({', '.join(map(reprlib.repr, plain))})"
 
 
+@dataclass
+class Unpickled:
+    """What a pickle made."""
+
+    root: Any
+    records: list[Record]  # every call, also those whose result the root does not hold
+    structure: str | None  # ckport's structure record
+    data: Data  # which the pickle starts
+    end: int  # of the pickle, and of any bytes that belong to it
+    what: str = "the first pickle"  # ends there, in a message
+
+    @property
+    def tail(self) -> Data:
+        return self.data.slice(self.end)
+
+
+def malformed(record: Record) -> Damaged:
+    return Damaged(f"its pickle holds a malformed {record.name}")
+
+
 @dataclass(slots=True, eq=False)
 class Payload:
     """A string that stays in the file. Python 2's `str` may be either text or bytes; only its use tells."""
@@ -61,41 +83,83 @@ def plain(value: Any) -> Any:
     return value.value() if type(value) is Payload else value
 
 
+def sizes_of(value: Any) -> tuple[int, ...]:
+    """A shape, strides or offsets: a sequence of counts, or a `torch.Size`."""
+    sizes = value.args[0] if type(value) is Record and value.args else value
+    if type(sizes) is not tuple and type(sizes) is not list:
+        raise Damaged("its pickle has something else where a shape belongs")
+    for size in sizes:
+        if not is_count(size):
+            raise Damaged("its pickle holds a malformed shape")
+    return tuple(sizes)
+
+
+def is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63
+
+
 def as_key(key: Any, room: list[int] | None = None) -> Any:
     """A key that is cheap to hash and to show, which a deep or much-shared tuple is not."""
     if type(key) is tuple:
         room = room or [256]
         room[0] -= len(key) + 1
         if room[0] < 0:
-            raise ValueError("a key is too large")
+            raise Damaged("its pickle has a key that is too large")
         return tuple(as_key(each, room) for each in key)
+    if type(key) in (list, dict):
+        raise Damaged(f"its pickle has a {type(key).__name__} as a key")
+    if type(key) is int and key.bit_length() > _WIDEST_KEY:
+        raise Damaged("its pickle has a key that is too large")
     return _scalar_key(key) if type(key) is Record and key.name == "numpy.core.multiarray.scalar" else plain(key)
 
 
 def _scalar_key(scalar: Record) -> Any:
     """As keys, NumPy's numbers and strings are equal to Python's."""
-    code, content = plain(scalar.args[0].args[0]), scalar.args[1]
-    if type(content) is Record:  # below protocol 3
-        content = plain(content.args[0]).encode("latin-1")
-    elif type(content) is Payload:
-        content = Payload(content.data, "bytes").value()
-    if code[0] in "iu":
-        return int.from_bytes(content, "little", signed=code[0] == "i")
-    if code in ("f4", "f8"):
-        return struct.unpack("<f" if code == "f4" else "<d", content)[0]
-    return content.decode("utf-32-le") if code[0] == "U" else f"{code}:{content.hex()}"
+    match scalar.args:
+        case (Record(args=(code, *_)), Record(args=(text, *_))) if type(text := plain(text)) is str:
+            content = latin1(text)  # below protocol 3
+        case (Record(args=(code, *_)), Payload(data)):
+            check_limit("header", data.size, "bytes in one plain value")
+            content = data.read()
+        case (Record(args=(code, *_)), bytes(content)):
+            pass
+        case _:
+            raise malformed(scalar)
+    match plain(code), len(content):
+        case str(code), size if code.startswith(("i", "u")) and size <= 8:
+            return int.from_bytes(content, "little", signed=code[0] == "i")
+        case ("f4", 4) | ("f8", 8):
+            return struct.unpack("<f" if len(content) == 4 else "<d", content)[0]
+        case str(code), _:
+            return decoded(content, "utf-32-le") if code.startswith("U") else f"{code}:{content.hex()}"
+    raise malformed(scalar)
+
+
+def decoded(content: bytes, encoding: str) -> str:
+    try:
+        return content.decode(encoding)
+    except UnicodeDecodeError:
+        raise Damaged(f"one of its strings is not {encoding}") from None
+
+
+def latin1(text: str) -> bytes:
+    """Below protocol 3, Python 3 stores bytes as the text that they are in Latin-1."""
+    try:
+        return text.encode("latin-1")
+    except UnicodeEncodeError:
+        raise Damaged("its pickle holds bytes that are not properly encoded") from None
 
 
 def call(callee: Any, args: Any) -> Record:
     """The record of a call. Python's own helpers for making an object give way to the object's class."""
     if type(args) is not tuple:
-        raise TypeError("arguments must be a tuple")
+        raise Damaged("its pickle has a call whose arguments are no tuple")
     name = callee.name if type(callee) is Global else _class_made_by(callee)
     if not name.startswith("copyreg.") or not args:
         return Record(name, args)
     if name == "copyreg.__newobj__":
         return Record(_class_made_by(args[0]), args[1:])
-    if name != "copyreg._reconstructor":
+    if name != "copyreg._reconstructor" or len(args) != 3:
         return Record(name, args)
     record, content = Record(_class_made_by(args[0]), ()), args[2]  # the arguments are (class, base, base's value)
     if type(content) is dict:
@@ -113,7 +177,7 @@ def _class_made_by(callee: Any) -> str:
         if type(callee) is Global:
             return callee.name
         if type(callee) is not Record:
-            raise TypeError("only a class or function can be called")
+            raise Damaged("its pickle calls what is neither a class nor a function")
         maker, args = callee.name.rpartition(".")[2], callee.args
         if maker in ("_make_skeleton_class", "_make_skeleton_enum", "_create_type") and len(args) > 1:
             return f"__main__.{plain(args[1])!s:.200}" if isinstance(args[1], str | Payload) else "__main__.class"
@@ -123,4 +187,4 @@ def _class_made_by(callee: Any) -> str:
             is_class = len(args) == 3 and isinstance(args[0], str | Payload) and type(args[1]) is tuple
             return f"__main__.{plain(args[0])!s:.200}" if is_class else callee.name
         callee = args[0]
-    raise ValueError("a class is made by itself")
+    raise Damaged("its pickle has a class that is made by itself")

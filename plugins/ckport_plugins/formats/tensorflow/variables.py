@@ -14,6 +14,7 @@ from typing import Any
 from ckport import Damaged, Data, Error, Location, Opaque, Tensor, check_limit, dtypes
 
 from ..crc32c import crc32c
+from ..leftovers import is_padding, note_tail
 from .wire import Block, Message, blocks, masked, varint
 
 _STRING = 7
@@ -44,7 +45,9 @@ def read_v2(index: Location) -> dict[str, Any]:
     if b"" not in entries:
         raise Damaged("its table has no header")
     bundle = _Bundle(index, entries)
-    return {_text(key): bundle.variable(key) for key in entries if key[:1] not in (b"", b"\0")}
+    variables = {_text(key): bundle.variable(key) for key in entries if key[:1] not in (b"", b"\0")}
+    bundle.note_tails()
+    return variables
 
 
 def data_files(index: Location, count: int) -> Iterator[Location]:
@@ -57,11 +60,18 @@ class _Bundle:
         header = Message(entries[b""])
         self._entries, self._big_endian = entries, header.number(2) == 1
         self._shards = [(file, file.data()) for file in data_files(index, header.number(1))]
+        self._ends = [0] * len(self._shards)  # how far the variables reach into each
+
+    def note_tails(self) -> None:
+        for (file, data), end in zip(self._shards, self._ends, strict=True):
+            if not is_padding(tail := data.slice(end)):  # a writer may align its tensors
+                note_tail(tail, f"the last variable in {file.name}")
 
     def variable(self, key: bytes) -> Any:
         entry, name = Message(self._entries[key]), _text(key)
         kind, shape = entry.number(1), _shape(entry.message(2))
         if kind in _NOT_DATA:
+            self._stored(entry)
             return Opaque(_NOT_DATA[kind])
         if 7 not in entry:
             return _nested(self._strings(entry, name), shape) if kind == _STRING else self._tensor(entry, name)
@@ -75,10 +85,14 @@ class _Bundle:
         return _assemble([(start, self._tensor(each, name)) for start, each in slices], shape, name)
 
     def _stored(self, entry: Message) -> tuple[Location, Data]:
-        (file, data), start = self._shards[entry.number(3)], entry.number(4)
-        if start + entry.number(5) > data.size:
+        shard, start = entry.number(3), entry.number(4)
+        if shard >= len(self._shards):
+            raise Damaged(f"its index puts a variable in data file {shard}, of {len(self._shards)}")
+        (file, data), stop = self._shards[shard], start + entry.number(5)
+        if stop > data.size:
             raise Damaged(f"the file {file} is cut short")
-        return file, data.slice(start, start + entry.number(5))
+        self._ends[shard] = max(self._ends[shard], stop)
+        return file, data.slice(start, stop)
 
     def _tensor(self, entry: Message, name: str) -> Tensor:
         file, stored = self._stored(entry)
@@ -140,6 +154,8 @@ def read_v1(files: list[Location]) -> dict[str, Any]:
             if name not in declared:
                 raise Damaged(f"its table holds '{name}', which its header does not list")
             kind, whole = declared[name]
+            if len(extents) != len(whole):
+                raise Damaged(f"a slice of '{name}' does not have its {len(whole)} axes")
             shape = tuple(size if length < 0 else length for size, (_, length) in zip(whole, extents, strict=True))
             content = _v1_value(saved.message(3), kind, shape, name, block)
             slices[name].append((tuple(start for start, _ in extents), content))
@@ -188,6 +204,8 @@ def _widened(varints: Data, width: int) -> Iterator[bytes]:
 
 def _assemble(pieces: list[Piece], shape: Shape, name: str) -> Tensor:
     """A variable from its slices, joining neighbours along one axis after another."""
+    if any(len(start) != len(shape) or len(tensor.shape) != len(shape) for start, tensor in pieces):
+        raise Damaged(f"a slice of '{name}' does not have its {len(shape)} axes")
     for axis in [*reversed(range(len(shape)))] * 2:
         rows: defaultdict[tuple[Shape, Shape], list[list[Piece]]] = defaultdict(list)
         for start, tensor in sorted(pieces, key=lambda piece: piece[0][axis]):
@@ -224,7 +242,10 @@ def _dtype(kind: int, name: str) -> str:
 
 
 def _shape(shape: Message) -> Shape:
-    return tuple(axis.number(1) for axis in shape.messages(2))
+    sizes = tuple(axis.number(1) for axis in shape.messages(2))
+    if len(sizes) > 64:
+        raise Damaged(f"a variable has {len(sizes)} axes")
+    return sizes
 
 
 def _extents(described: Message) -> list[tuple[int, int]]:

@@ -66,10 +66,16 @@ class Message:
         return field in self._fields
 
     def number(self, field: int) -> int:
-        return int(self._fields.get(field, [0])[-1])
+        found = self._fields.get(field, [0])[-1]
+        if not isinstance(found, int):
+            raise Damaged("a record in it has bytes where a number belongs")
+        return found
 
     def parts(self, field: int) -> list[Data]:
-        return self._fields.get(field, [])
+        found = self._fields.get(field, [])
+        if int in map(type, found):
+            raise Damaged("a record in it has a number where bytes belong")
+        return found
 
     def content(self, field: int) -> bytes:
         data = Data.join(self.parts(field))
@@ -114,7 +120,7 @@ class Block:
             shared, own, size = varint(file), varint(file), varint(file)
             if (spelt := spelt + shared + own) > 1 << 20:
                 check_limit("header", spelt, "bytes of names in one block")
-            key = key[:shared] + file.read(own)
+            key = key[:shared] + _part(content, file, own).read()
             yield key, _part(content, file, size)
 
 

@@ -1,17 +1,24 @@
 """torch's zip format: `ROOT/data.pkl` names storages by key, and each is the member `ROOT/data/KEY`."""
 
 import io
-from functools import cache
+import re
 from typing import Any, cast
 
 from ckport import Checkpoint, Damaged, Data, Error, Output, Registry, Tensor, check_limit, dtypes, note
 
-from ..pickle import Machine, Pickler, Record, plain, to_checkpoint
+from ..json_file import decode_text
+from ..leftovers import listing, with_tail
+from ..pickle import Machine, Pickler, Record, Unpickled, plain, to_checkpoint
 from ..zip import Archive, ArchiveWriter
 from .modules import script_state_dict
 from .tensors import STORAGES, Storage
 
 _RECORD = "ckport.json"  # torch reads only the members that it asks for
+#: Facts about the archive, and a script's code, with the example that it was traced on.
+_NOT_DATA = re.compile(
+    r"version|\.format_version|\.storage_alignment|\.data/(version|serialization_id)|extra/(producer|mobile)_info\.json"
+    r"|code/.*|(bytecode|traced_inputs)(\.pkl|/.*)|(mobile_debug_handles|callstack_debug_map)\.pkl"
+)
 
 
 def root_of(archive: Archive) -> str | None:
@@ -22,45 +29,79 @@ def root_of(archive: Archive) -> str | None:
 
 def read_archive(data: Data, registry: Registry, constants: bool = False) -> Checkpoint:
     archive = Archive(data)
-    root = root_of(archive)
-    if root is None:
+    if (root := root_of(archive)) is None:
         raise Damaged("it is a zip archive with no data.pkl")
+    reader = _Reader(archive, root)
+    saved = reader.load("data")
+    if reader.has("constants.pkl") and type(saved.root) is Record:
+        saved.root = script_state_dict(saved.root, reader.source_code)
+        saved.root.update(_constants(reader.load("constants").root, constants))
+    saved.structure = reader.text(_RECORD)
+    ckpt = to_checkpoint(saved, registry)
+    if unread := reader.unread():
+        note(f"Members of the archive that its pickle does not refer to were left out: {listing(unread)}.", loss=True)
+    return with_tail(ckpt, data, archive.tail, "the first zip archive")
 
-    @cache
-    def text(name: str) -> str | None:
-        if root + name not in archive.members:
-            return None
-        member = archive.open(root + name)
-        check_limit("header", member.size, f"bytes in {name}")
-        return member.read().decode()
 
-    def load(stem: str) -> Any:
+def _constants(values: Any, wanted: bool) -> dict[str, Any]:
+    if type(values) not in (tuple, list):
+        raise Damaged("its constants.pkl holds no sequence")
+    if values and not wanted:
+        note("The script's constants were left out. Pass --from 'torch constants=true' for them.", loss=True)
+    return {f"CONSTANTS.c{index}": value for index, value in enumerate(values) if wanted}
+
+
+class _Reader:
+    """An archive's members by their names under its root. It remembers which were asked for."""
+
+    def __init__(self, archive: Archive, root: str) -> None:
+        self._archive, self._root = archive, root
+        self._opened: set[str] = set()
+        self._texts: dict[str, str] = {}
+        self._big_endian = self.text("byteorder") == "big"
+        self._is_old = self.has("tensors/0") or self.text("version") == "1\n"
+
+    def has(self, name: str) -> bool:
+        return self._root + name in self._archive.members
+
+    def text(self, name: str) -> str | None:
+        if name not in self._texts and self.has(name):
+            member = self._open(name)
+            check_limit("header", member.size, f"bytes in {name}")
+            self._texts[name] = decode_text(member.read(), f"its member '{name}'")
+        return self._texts.get(name)
+
+    def source_code(self, module: str) -> str:
+        return self.text(f"code/{module.replace('.', '/')}.py") or ""
+
+    def load(self, stem: str) -> Unpickled:
+        """The pickle `STEM.pkl`, whose storages are in the directory `STEM`."""
         storages: dict[str, Storage] = {}
 
         def persistent(identifier: Any) -> Storage:
-            _, kind, key, _, count = identifier[:5]
-            if not isinstance(key := plain(key), str):
-                raise TypeError("a storage's key must be text")
-            if key not in storages:
-                storage = storages[key] = Storage.named(kind, count)
-                name = f"{root}{stem}/{key}"
-                # torch 1.4 calls the directory "tensors".
-                storage.data = archive.open(name if name in archive.members or not old else f"{root}tensors/{key}")
-                storage.big_endian = big_endian
-            return storages[key]
+            match identifier:
+                case (_, kind, key, _, count, *_) if type(key := plain(key)) is str:
+                    if key not in storages:
+                        storages[key] = self._storage(Storage.named(kind, count), stem, key)
+                    return storages[key]
+            raise Damaged("its pickle has a malformed reference to a storage")
 
-        return Machine(Data.spool(archive.open(f"{root}{stem}.pkl").chunks()), persistent).load()
+        return Machine(Data.spool(self._open(f"{stem}.pkl").chunks()), persistent).load()
 
-    big_endian, old = text("byteorder") == "big", f"{root}tensors/0" in archive.members or text("version") == "1\n"
-    tree = load("data")
-    if f"{root}constants.pkl" in archive.members and type(tree) is Record:
-        tree = script_state_dict(tree, lambda file: text(f"code/{file.replace('.', '/')}.py") or "")
-        if found := load("constants"):
-            if constants:
-                tree.update({f"CONSTANTS.c{index}": value for index, value in enumerate(found)})
-            else:
-                note("The script's constants were left out. Pass --from 'torch constants=true' for them.", loss=True)
-    return to_checkpoint(tree, registry, text(_RECORD))
+    def unread(self) -> list[str]:
+        """The members that hold data of some kind, and that nothing has asked for."""
+        names = [name for name in self._archive.files() if name not in self._opened]
+        others = [name for name in names if not _NOT_DATA.fullmatch(name.removeprefix(self._root))]
+        return [name for name in others if self._archive.open(name).size]  # opening shows up a damaged name
+
+    def _storage(self, storage: Storage, stem: str, key: str) -> Storage:
+        directory = "tensors" if self._is_old and not self.has(f"{stem}/{key}") else stem  # as torch 1.4 calls it
+        storage.data, storage.big_endian = self._open(f"{directory}/{key}"), self._big_endian
+        return storage
+
+    def _open(self, name: str) -> Data:
+        self._opened.add(self._root + name)
+        return self._archive.open(self._root + name)
 
 
 class _Pickler(Pickler):

@@ -5,7 +5,7 @@ from typing import Any
 
 from ckport import Damaged, Data, Error, Kind, Node, Opaque, Tensor, dtypes, note
 
-from ..pickle import Global, Record, entries, plain
+from ..pickle import Global, Record, entries, is_count, malformed, plain, sizes_of
 
 #: The dtypes that have a storage class of their own. The others use an untyped storage, counted in bytes.
 STORAGES = {
@@ -28,6 +28,7 @@ _DTYPES = {f"{name}Storage": dtype for dtype, name in STORAGES.items()} | {
     "QInt32Storage": "int32",
     "UntypedStorage": "uint8",
 }
+_WRAPPER = "_rebuild_wrapper_subclass"
 
 
 @dataclass(eq=False, slots=True)
@@ -39,26 +40,28 @@ class Storage:
     _views: dict[Any, Tensor] = field(default_factory=dict)
 
     @classmethod
-    def named(cls, kind: Global, count: int) -> "Storage":
+    def named(cls, kind: Any, count: Any) -> "Storage":
+        if type(kind) is not Global or not is_count(count):
+            raise Damaged("its pickle refers to a storage without a class or a size")
         name = kind.name.rpartition(".")[2]
         if name not in _DTYPES:
             raise Error(f"it holds a {kind.name}, which ckport does not read.")
-        return cls(_DTYPES[name], int(count))
+        return cls(_DTYPES[name], count)
 
     @property
     def nbytes(self) -> int:
         return self.count * dtypes.itemsize(self.dtype)
 
-    def view(self, offset: int, shape: Any, strides: Any, dtype: str | None = None) -> Tensor:
+    def view(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str | None = None) -> Tensor:
         """Equal views are one tensor, which is how a state dict ties weights."""
         if self.data is None or self.data.size < self.nbytes:
             raise Damaged("the data of one of its tensors is missing or short")
         dtype = dtype or self.dtype
-        key = dtype, int(offset), tuple(map(int, shape)), tuple(map(int, strides))
+        key = dtype, offset, shape, strides
         if key not in self._views or 0 in shape:
-            start = key[1] * dtypes.itemsize(dtype)
+            start = offset * dtypes.itemsize(dtype)
             self._views[key] = Tensor.from_range(
-                self.data, start, dtype, key[2], strides=key[3], big_endian=self.big_endian
+                self.data, start, dtype, shape, strides=strides, big_endian=self.big_endian
             )
         return self._views[key]
 
@@ -67,44 +70,54 @@ class Storage:
         return self.view(0, (self.count,), (1,))
 
 
-def _view(args: tuple[Any, ...], dtype: str | None = None) -> Tensor:
-    storage, offset, shape, strides = args[:4]
+def _view(record: Record, dtype: str | None = None) -> Tensor:
+    if len(record.args) < 4:
+        raise malformed(record)
+    storage, offset, shape, strides = record.args[:4]
     if type(storage) is Record and storage.name == "torch.storage._load_from_bytes":
         from .stream import embedded
 
         storage = embedded(storage)
-    view: Tensor = storage.view(offset, _sizes(shape), _sizes(strides), dtype)
-    return view
-
-
-def _sizes(sizes: Any) -> Any:
-    return sizes.args[0] if type(sizes) is Record else sizes
+    shape, strides = sizes_of(shape), sizes_of(strides)
+    if not isinstance(storage, Storage) or not is_count(offset) or len(shape) != len(strides):
+        raise malformed(record)
+    return storage.view(offset, shape, strides, dtype)
 
 
 def build_tensor(record: Record) -> Tensor:
-    args = record.args
-    is_v3 = record.name.endswith("_v3")
-    tensor = _view(args, args[6].name.removeprefix("torch.") if is_v3 else None)
-    flags = args[6 + is_v3] if len(args) > 6 + is_v3 else None
+    """(storage, offset, shape, strides, requires_grad, hooks), in version 3 the dtype, and perhaps flags."""
+    dtype, rest = None, record.args[6:]
+    if record.name.endswith("_v3"):
+        if not rest or type(rest[0]) is not Global:
+            raise malformed(record)
+        dtype, rest = rest[0].name.removeprefix("torch."), rest[1:]
+    tensor = _view(record, dtype)
     # A lazy conjugate or negative is stored as the original and a flag.
-    if flags and entries(flags).get("conj"):
+    flags = entries(rest[0]) if rest and rest[0] else {}
+    if flags.get("conj") and tensor.dtype.startswith("complex"):
         tensor = Tensor.from_function(lambda block: block.conj(), tensor, elementwise=True)
-    if flags and entries(flags).get("neg"):
+    if flags.get("neg"):
+        if not tensor.dtype.startswith(("complex", "float", "bfloat", "int", "uint")):
+            raise malformed(record)
         tensor = Tensor.from_function(lambda block: -block, tensor, elementwise=True)
     return tensor
 
 
 def build_subclass(record: Record) -> Any:
     """(function, class, arguments, attributes): a tensor with Python attributes, or of a subclass."""
-    function, _, args, state = record.args
-    if function.name.endswith("_rebuild_wrapper_subclass"):  # its data is only in its attributes, as in a DTensor
-        inner = Record(record.args[1].name, ())
-        inner.state = state
-        return inner
-    return _without(state, Record(function.name, args))
+    match record.args:
+        case (Global(function), Global(subclass) | Record(name=subclass), _, state) if function.endswith(_WRAPPER):
+            inner = Record(subclass, ())
+            inner.state = state  # its data is only in its attributes, as in a DTensor
+            return inner
+        case (Global(function), _, tuple(args), state):
+            return _without(state, Record(function, args))
+    raise malformed(record)
 
 
 def build_parameter(record: Record) -> Any:
+    if not record.args:
+        raise malformed(record)
     return _without(record.args[3] if len(record.args) > 3 else None, record.args[0])
 
 
@@ -115,29 +128,29 @@ def _without(attributes: Any, tensor: Any) -> Any:
 
 
 def build_quantized(record: Record) -> Node:
-    scheme, scale, zero_point, *axis = record.args[4]
-    parts = {
-        "int_repr": _view(record.args),
-        "scale": scale,
-        "zero_point": zero_point,
-        **dict(zip(["axis"], axis, strict=False)),
-    }
-    return Node(Kind("object", scheme.name), parts)
+    match record.args[4:]:
+        case ((Global(scheme), scale, zero_point, *axis), *_):
+            parts = {"int_repr": _view(record), "scale": scale, "zero_point": zero_point}
+            return Node(Kind("object", scheme), parts | ({"axis": axis[0]} if axis else {}))
+    raise malformed(record)
 
 
 def build_sparse(record: Record) -> Node:
-    layout, parts = record.args
-    name = layout.name if type(layout) is Global else plain(layout.args[0])
-    along = ("crow_indices", "col_indices") if name.endswith("sr") else ("ccol_indices", "row_indices")
-    names = ("indices", "values") if name.endswith("coo") else (*along, "values")
-    return Node(
-        Kind("object", name), {**dict(zip(names, parts, strict=False)), "size": list(_sizes(parts[len(names)]))}
-    )
+    match record.args:
+        case (Global(layout) | Record(args=(layout, *_)), [*parts]) if type(layout := plain(layout)) is str:
+            along = ("crow_indices", "col_indices") if layout.endswith("sr") else ("ccol_indices", "row_indices")
+            names = ("indices", "values") if layout.endswith("coo") else (*along, "values")
+            if len(parts) > len(names):
+                size = list(sizes_of(parts[len(names)]))
+                return Node(Kind("object", layout), {**dict(zip(names, parts, strict=False)), "size": size})
+    raise malformed(record)
 
 
 def build_device_tensor(record: Record) -> Any:
     """XLA and other devices save a copy on the CPU, as float32 where the dtype is bfloat16."""
-    if record.args[1].name == "torch.bfloat16" and record.name.endswith("numpy"):
+    if len(record.args) < 2:
+        raise malformed(record)
+    if record.args[1] == Global("torch.bfloat16") and record.name.endswith("numpy"):
         note("bfloat16 tensors of an accelerator were saved as float32, and opened so.")
     return record.args[0]
 
@@ -146,5 +159,8 @@ def build_meta(record: Record) -> Opaque:
     return Opaque("a meta tensor, which has no data")
 
 
-def build_size(record: Record) -> tuple[int, ...]:
-    return tuple(record.args[0])
+def build_size(record: Record) -> tuple[Any, ...]:
+    match record.args:
+        case ([*sizes], *_):
+            return tuple(sizes)
+    raise malformed(record)

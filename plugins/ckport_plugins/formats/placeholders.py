@@ -1,0 +1,24 @@
+"""What Flax, T5X and Orbax leave in a msgpack tree in place of an array that is stored in other files."""
+
+from ckport import Checkpoint, Path, quote_path
+
+from .leftovers import listing
+
+_PREFIXES = ("//GDAPlaceholder:", "PLACEHOLDER://", "AGGREGATED://")
+_DRIVERS = ("zarr", "zarr3", "n5")
+
+
+def missing_arrays(ckpt: Checkpoint) -> str | None:
+    """A sentence on the arrays that the tree only refers to; None if there are none."""
+    paths = []
+    for path, leaf in ckpt.items():
+        if type(leaf) is str and leaf.startswith(_PREFIXES):
+            paths.append(quote_path(path))
+        elif type(leaf) is str and leaf in _DRIVERS and _is_driver_of_spec(ckpt, path):
+            paths.append(quote_path(path[:-1]))
+    return f"It has only references to {listing(paths)}, whose data is in other files." if paths else None
+
+
+def _is_driver_of_spec(ckpt: Checkpoint, path: Path) -> bool:
+    """A TensorStore spec names a driver and a key-value store."""
+    return path[-1:] == ("driver",) and "kvstore" in ckpt.children(path[:-1])
