@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import Counter
 
 import pytest
@@ -27,7 +28,18 @@ ARGUMENTS = {
     "world": [],
 }
 WITHOUT_A_RECORD = {"msgpack"}
-COMMON_DTYPES = {"bool", "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint32"}
+NUMBERS = r"bool|u?int(8|16|32|64)|float(16|32|64)|complex64"
+TORCH_FLOAT8 = r"float8_(e4m3fn|e4m3fnuz|e5m2|e5m2fnuz|e8m0fnu)"
+ML_DTYPES = r"bfloat16|float[468]_\w+|u?int[24]"
+# The dtypes that each format's own loader gives back.
+HOLDS = {
+    "safetensors": rf"{NUMBERS}|bfloat16|{TORCH_FLOAT8}",
+    "npz": rf"{NUMBERS}|complex128|(void|bytes|str)\d*|(datetime|timedelta)64.*",
+    "msgpack": rf"{NUMBERS}|complex128|{ML_DTYPES}",
+    "pt": rf"{NUMBERS}|complex(32|128)|bfloat16|{TORCH_FLOAT8}",
+    "pkl": r".*",
+    "orbax": rf"{NUMBERS}|complex128|{ML_DTYPES}",
+}
 
 
 def commands(kind, source):
@@ -84,16 +96,21 @@ def test_opens_as_its_library_loaded_it(cli, monkeypatch, directory, words, expe
     assert_shows(cli, words, expected)
 
 
-@pytest.mark.parametrize("suffix", ["safetensors", "npz", "msgpack", "pt", "pkl", "orbax"])
+def obstacles(tensors, suffix):
+    """What a refusal may give as its reason: a dtype that the format lacks, or a tensor that Orbax would not save."""
+    lacking = {tensor["dtype"] for tensor in tensors if not re.fullmatch(HOLDS[suffix], tensor["dtype"])}
+    return lacking | {name(tensor) for tensor in tensors if suffix == "orbax" and 0 in tensor["shape"]}
+
+
+@pytest.mark.parametrize("suffix", HOLDS)
 @pytest.mark.parametrize(("directory", "words", "expected"), CHECKS)
 def test_comes_back_from_another_format(cli, monkeypatch, tmp_path, directory, words, expected, suffix):
     monkeypatch.chdir(directory)
     status, _, err = cli("convert", words[0], tmp_path / f"out.{suffix}", *words[1:])
-    if status == 0:
+    if reasons := obstacles(expected["tensors"], suffix):
+        assert (status, os.listdir(tmp_path)) == (2, [])
+        assert any(re.search(rf"\b{re.escape(reason)}(?!\w)", err) for reason in reasons), err
+        assert "bug" not in err
+    else:
+        assert status == 0, err
         assert_shows(cli, [tmp_path / f"out.{suffix}"], expected, values=suffix not in WITHOUT_A_RECORD)
-        return
-    # A format may refuse only what its own loader could not give back.
-    rare = {tensor["dtype"] for tensor in expected["tensors"]} - COMMON_DTYPES
-    hollow = {str(tensor["path"][-1]) for tensor in expected["tensors"] if suffix == "orbax" and 0 in tensor["shape"]}
-    assert any(word in err for word in rare | hollow), err
-    assert (status, os.listdir(tmp_path)) == (2, [])

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import struct
 import warnings
 
 import numpy as np
@@ -10,21 +11,44 @@ import pytest
 
 import ckport
 from ckport import Error
+from fuzz.strays import find_stray
 from support import CORPUS, floats
 
 CASES = sorted(file.parent.relative_to(CORPUS).as_posix() for file in CORPUS.glob("*/*/expected.json"))
-# Without one of these, what is left is a sound checkpoint: no index lists trajectory shards, old zarr3 omits a chunk
-# of zeros, and Orbax's msgpack file was once all that there was.
-OPTIONAL = r"/trajectories/|v0\.6-zarr3-zeros/.*/c(/|$)|orbax-v0\.[45]-.*/_METADATA$"
 
 
 def read(place, **options):
-    """All that a user gets, and whether they were warned of a loss."""
+    """All that a user gets: the leaves, and the notes."""
     with warnings.catch_warnings(record=True, action="always") as caught, ckport.open(place, **options) as ckpt:
         leaves = {
             path: (str(leaf), leaf.data.read()) if path in ckpt.tensors else repr(leaf) for path, leaf in ckpt.items()
         }
     return leaves, {str(each.message) for each in caught}
+
+
+def assert_unavoidable(whole, found, notes, file, *, is_missing):
+    """Other data than before is right in three cases, and in each only one other result is."""
+    name, said = file.as_posix(), " ".join(notes)
+    if shard := re.search(r"/trajectories/(.*\.pkl)$", name):
+        # No index lists the shards of trajectories, and Trax too skips one that is cut.
+        assert found == {path: leaf for path, leaf in whole.items() if path[0] != shard[1]}
+        assert is_missing or f"{file} was skipped" in said
+    elif is_missing and (array := re.search(r"v0\.6-zarr3-zeros/ckpt/([^/]+)/c(/|$)", name)):
+        # This version of Orbax leaves out a chunk of zeros.
+        described, content = whole[path := tuple(array[1].split("."))]
+        assert found == whole | {path: (described, bytes(len(content)))}
+        assert "count as zeros" in said
+    elif is_missing and re.search(r"orbax-v0\.[45]-.*/_METADATA$", name):
+        # The msgpack file was once all that there was, but it does not tell a Python number from an array.
+        assert {path: as_number(leaf) for path, leaf in found.items()} == {p: as_number(x) for p, x in whole.items()}
+        assert "Python numbers open as 0-d tensors" in said
+    else:
+        pytest.fail(f"{file} was damaged, and other data came back. The notes: {said}")
+
+
+def as_number(leaf):
+    code = {"int64[]": "<q", "float64[]": "<d", "bool[]": "?"}.get(leaf[0])
+    return repr(struct.unpack(code, leaf[1])[0]) if code else leaf
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -35,7 +59,7 @@ def test_a_cut_or_missing_file_is_never_misread(case, name, request):
     # A run with a step missing is a sound run, so the step is named.
     with ckport.open(source) as ckpt:
         step = ckpt.metadata.step if source.is_dir() and len(ckport.steps(source)) > 1 else None
-    whole, usual = read(source, step=step)
+    whole, _ = read(source, step=step)
     files = [file for file in sorted(directory.rglob("*")) if file.is_file() and not file.name.startswith("expected")]
     thorough = request.config.getoption("--thorough")
     for file in files if thorough else chance.sample(files, min(len(files), 8)):
@@ -53,9 +77,10 @@ def test_a_cut_or_missing_file_is_never_misread(case, name, request):
                 found, notes = read(source, step=step)
             except Error as error:
                 assert str(directory) in str(error), (file, length)
+                assert not find_stray(error, ["ckport_plugins"]), (file, length)
             else:
-                is_optional = length is None and re.search(OPTIONAL, file.as_posix())
-                assert found == whole or notes - usual or is_optional, (file, length)
+                if found != whole:
+                    assert_unavoidable(whole, found, notes, file, is_missing=length is None)
         file.write_bytes(content)
 
 

@@ -8,10 +8,10 @@ import atheris
 
 
 def main():
+    sys.path[0] = str(Path(__file__).resolve().parent.parent)
     with atheris.instrument_imports(include=["ckport", "ckport_plugins"]):
-        import targets
-
         import ckport
+        from fuzz import targets
 
         for entry in ckport.Registry().formats.values():
             entry.load()

@@ -1,10 +1,12 @@
 """What is fuzzed. An input's first byte picks a file of a real checkpoint, and the rest becomes that file's content.
 
-The checkpoint is then opened and read whole. The one outcome allowed beside success is a `ckport.Error`.
+The checkpoint is then opened and read whole. The one outcome allowed beside success is a deliberate `ckport.Error`:
+neither a `Bug`, nor an error or a note that stands for a stray exception.
 """
 
 import contextlib
 import shutil
+import sys
 import warnings
 from pathlib import Path
 
@@ -16,20 +18,22 @@ from ckport._ir import data
 from ckport._plugins import specs
 from ckport.migrate import manifest
 from ckport_plugins.formats.tensorflow import wire
+from fuzz.strays import OURS, find_stray
 
 TESTS = Path(__file__).resolve().parent.parent
 
 # Globs for the files to vary, each with how many levels above it the checkpoint is.
 TARGETS = {
-    "pickle": {"corpus/pickle/*/*.pkl": 0, "corpus/trax/v1.0*/model.pkl": 0, "stored/*.pkl": 0},
+    "pickle": {"corpus/pickle/*/*.pkl": 0, "corpus/trax/v1.0*/model.pkl": 0, "stored/*.pkl": 0, "fuzz/seeds/*.pkl": 0},
     "torch": {
         "corpus/torch/legacy-[prv]*/model.p*": 0,
-        "corpus/torch/zip-[bqs]*/model.pt": 0,
+        "corpus/torch/zip-[bdmqs]*/model.pt": 0,
+        "fuzz/seeds/*.pt": 0,
         "corpus/torch/torchscript/model.pt": 0,
         "corpus/torch/dcp*/*/.metadata": 1,
     },
     "msgpack": {"corpus/flax/*/*.msgpack": 0, "corpus/orbax/v0.[012]-[amp]*/ckpt/checkpoint": 1},
-    "numpy": {"corpus/npz/[bcnp]*/*.np[yz]": 0},
+    "numpy": {"corpus/npz/[bcnp]*/*.np[yz]": 0, "stored/*.npz": 0, "fuzz/seeds/*.npy": 0},
     "safetensors": {
         "corpus/safetensors/[dem]*/*.safetensors": 0,
         "corpus/safetensors/*/*.index.json": 1,
@@ -44,6 +48,7 @@ TARGETS = {
         "corpus/orbax/v0.6-zarr3*/ckpt/*kernel/c/0/0": 4,
     },
     "tensorflow": {"corpus/tensorflow/tf[12]-[dp]*/*.index": 1, "corpus/tensorflow/tf1-v1*/model.ckpt": 0},
+    "keras": {"corpus/keras/keras[23]-weights-h5/*.h*5": 0, "corpus/keras/keras3-archive/*.keras": 0},
     "text": {"stored/**/ckport.toml": 0},
 }
 _OCDBT = (b"\x0c\xdb\x3a\x2a", b"\x0c\xdb\x20\xde")
@@ -77,6 +82,22 @@ def _sealed(content):
     return body + google_crc32c.value(body).to_bytes(4, "little")
 
 
+def opens(read, packages=OURS):
+    """Whether `read()` succeeds. It fails the test unless its error, and each of its notes, is deliberate."""
+    handled = []
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda *_: handled.append(sys.exception())
+        try:
+            read()
+            refusal = None
+        except ckport.Error as error:
+            refusal = error
+    for error in (refusal, *handled):
+        if stray := find_stray(error, packages):
+            raise AssertionError(f"a stray {stray!r}") from stray
+    return refusal is None
+
+
 class Target:
     def __init__(self, name, scratch):
         self.name, self.places = name, []
@@ -95,14 +116,7 @@ class Target:
         """Whether the input opened."""
         file, checkpoint = self.places[given[0] % len(self.places) if given else 0]
         file.write_bytes(_sealed(given[1:]))
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                self._text(file) if self.name == "text" else self._read(checkpoint)
-        except ckport.Error as error:
-            if isinstance(error.__cause__, MemoryError):
-                raise
-            return False
-        return True
+        return opens(lambda: self._text(file) if self.name == "text" else self._read(checkpoint))
 
     def _read(self, checkpoint):
         with ckport.open(checkpoint) as ckpt:
