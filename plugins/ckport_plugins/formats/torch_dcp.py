@@ -72,7 +72,7 @@ class TorchDcp:
             if type(described) is Record and described.name.endswith("TensorStorageMetadata"):
                 value = _tensor(name, described, ranges, context.registry)
             else:
-                value = _read_range(_range(ranges, name, None), context.registry).to_nodes()
+                value = read_torch(_range(ranges, name, None), context.registry).to_nodes()
             _put(tree, _path(paths.get(name, (name,))), value)
         flat = Checkpoint.from_tree(tree)
         return flat.replace(flat)  # a list with a hole becomes a dict
@@ -94,7 +94,7 @@ def _field(record: Any, name: str) -> Any:
 
 def _ranges(directory: Location, places: dict[Any, Any]) -> Ranges:
     ranges: Ranges = {}
-    used = set()
+    files: dict[str, Location] = {}
     for index, place in places.items():
         if _fields(place).get("transform_descriptors"):
             raise Error("it was saved with a stream transform, such as compression, which ckport does not undo.")
@@ -102,10 +102,10 @@ def _ranges(directory: Location, places: dict[Any, Any]) -> Ranges:
         file, start, length = (_field(place, field) for field in ("relative_path", "offset", "length"))
         if type(name) is not str or type(file) is not str or not is_count(start) or not is_count(length):
             raise Damaged(f"its {_METADATA} gives a malformed place for a chunk")
-        used.add(file)
-        stored = (directory / file).data().slice(start, start + length)
+        rank = files.setdefault(file, directory / file)
+        stored = Data.later(length, partial(_as_torch_file, rank.data().slice(start, start + length), rank))
         ranges[name, None if offsets is None else sizes_of(offsets)] = stored
-    _note_unused(directory, [name for name in directory.names() if name not in used])
+    _note_unused(directory, [name for name in directory.names() if name not in files])
     return ranges
 
 
@@ -122,13 +122,14 @@ def _range(ranges: Ranges, name: str, offsets: Offsets | None) -> Data:
     return ranges[name, offsets]
 
 
-def _read_range(stored: Data, registry: Registry) -> Checkpoint:
-    if stored.size > 9 and stored.read(5, 9) == b"\0\0\0{":
+def _as_torch_file(stored: Data, file: Location) -> Data:
+    """`stored`, unless its file is of another kind. Looking waits until a chunk is read, since listing works anyway."""
+    if file.head[5:9] == b"\0\0\0{":
         raise Error(
             "its chunks were saved as safetensors, which ckport does not read. "
             "Load it with torch, and save it again in the default serialization format."
         )
-    return read_torch(stored, registry)
+    return stored
 
 
 def _path(keys: Any) -> Path:
@@ -162,7 +163,7 @@ def _tensor(name: str, described: Record, ranges: Ranges, registry: Registry) ->
         raise Damaged(f"its {_METADATA} does not list the chunks of '{name}'")
 
     def load(stored: Data, expected: str) -> Data:
-        found = _read_range(stored, registry).tensors.get(())
+        found = read_torch(stored, registry).tensors.get(())
         if found is None or str(found) != expected:
             raise Damaged(f"a chunk of '{name}' is {found}, not {expected}")
         return found.data
