@@ -8,21 +8,7 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from ckport import (
-    Checkpoint,
-    Context,
-    Damaged,
-    Data,
-    Error,
-    Holds,
-    Location,
-    Metadata,
-    Output,
-    Registry,
-    Tensor,
-    dtypes,
-    note,
-)
+from ckport import Checkpoint, Context, Damaged, Data, Error, Holds, Location, Output, Registry, Tensor, dtypes, note
 
 from .arrays import Element, array
 from .json_file import decode_text
@@ -176,10 +162,11 @@ class Npy:
 
     def read(self, source: Location, context: Context, *, void: str | None = None) -> Checkpoint:
         value, tail = _first_record(source.data(), context.registry, void)
+        ckpt = Checkpoint.from_tree(value)
         if tail.read(0, min(tail.size, len(MAGIC))) == MAGIC:  # as Equinox saves the leaves of a model
             rest = f"It is the first of several arrays in one file; the others take {tail.size:,} bytes."
-            return Checkpoint.from_tree(value, metadata=Metadata(partial=rest))
-        return with_tail(Checkpoint.from_tree(value), source.data(), tail, "the first array")
+            return ckpt.with_metadata(partial=rest)
+        return with_tail(ckpt, source.data(), tail, "the first array")
 
     def prepare(self, ckpt: Checkpoint, target: Location) -> Checkpoint:
         if () not in ckpt.tensors:
