@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote, urlsplit
 import pytest
 
 from ckport import Location
-from ckport._storage.remote import client
+from ckport_plugins.stores import client
 
 KEY, SECRET = "dummy-key-id", "dummy/secret+value"
 _BUCKETS = itertools.count()

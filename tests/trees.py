@@ -7,9 +7,9 @@ import pytest
 from hypothesis import strategies as st
 
 import ckport
-from ckport._notes import collecting
-from ckport._pipeline import transforming
-from ckport._pipeline.context import Context
+from ckport._engine import transforming
+from ckport._engine.context import start_operation
+from ckport._ir.notes import Notes, collecting
 from support import bits, floats
 
 
@@ -17,7 +17,7 @@ def applied(tree, *specs):
     """The lazy checkpoint that the specs make of a tree. Their notes are left to `notes`."""
     ckpt = tree if isinstance(tree, ckport.Checkpoint) else ckport.Checkpoint.from_tree(tree)
     with collecting():
-        return transforming.apply(ckpt, specs, "the tree", Context())
+        return transforming.apply(ckpt, specs, "the tree", start_operation(None, Notes()))
 
 
 def result(tree, *specs):
@@ -29,8 +29,10 @@ def result(tree, *specs):
 def notes(tree, *specs):
     """What is noted while the specs are applied and every tensor is read, and whether each is a loss."""
     with collecting() as noted:
-        transforming.apply(ckport.Checkpoint.from_tree(tree), specs, "the tree", Context()).to_tree(ckport.Tensor.numpy)
-    return noted
+        transforming.apply(
+            ckport.Checkpoint.from_tree(tree), specs, "the tree", start_operation(None, Notes())
+        ).to_tree(ckport.Tensor.numpy)
+    return noted.is_loss
 
 
 def refusal(*fragments):

@@ -1,23 +1,22 @@
 """The functions that programs call."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from ._compare.result import Diff
-from ._errors import explaining
+from ._contract.bound import Number
+from ._contract.registry import Registry
+from ._engine.comparing.result import Diff
+from ._engine.context import start_operation
+from ._engine.inputs import Choice
+from ._engine.report import Report
+from ._engine.request import Request
+from ._engine.transforming import Transform
+from ._io.location import Place
 from ._ir.checkpoint import Checkpoint
-from ._notes import collecting
-from ._pipeline import live, rebuilding
-from ._pipeline.context import Context
-from ._pipeline.converting import Conversion, Reading, finish
-from ._pipeline.opening import Source
-from ._pipeline.report import Report
-from ._pipeline.runs import Choice
-from ._pipeline.series import Number
-from ._pipeline.transforming import Transform
-from ._pipeline.writing import Plan, Policy
-from ._plugins.registry import Registry
-from ._storage.location import Place
+from ._ir.errors import explaining
+from ._ir.notes import Notes, as_keyword, collecting, noting
 
 
 def convert(
@@ -41,9 +40,19 @@ def convert(
     `step` is a number, "latest", "best" or "all". The result must fit `like`, a checkpoint or a live tree.
     `strict` refuses what would otherwise be reported as a loss.
     """
-    reading = Reading(src=src, format=src_format, step=step, transforms=transforms, like=like, registry=registry)
-    policy = Policy(overwrite=overwrite, verify=verify, strict=strict)
-    return Conversion(reading=reading, dst=dst, format=dst_format, policy=policy, dry_run=dry_run).run()
+    from ._engine.conversion import Conversion
+
+    with Conversion(
+        src,
+        dst,
+        transforms=transforms,
+        src_format=src_format,
+        dst_format=dst_format,
+        step=step,
+        like=like,
+        registry=registry,
+    ) as conversion:
+        return conversion.run(overwrite=overwrite, verify=verify, strict=strict, dry_run=dry_run)
 
 
 def open(
@@ -55,15 +64,13 @@ def open(
     registry: Registry | None = None,
 ) -> Checkpoint:
     """The lazy checkpoint at `src`, or at the latest step of a run directory. Use it in a `with` block."""
-    reading = Reading(src=src, format=format, step=step, transforms=transforms, registry=registry)
-    context = reading.context()
-    try:
-        ckpt = reading.open(context)[1].with_metadata()
-    except BaseException:
-        context._close()
-        raise
-    ckpt._release = context._close
-    return ckpt
+    request = _request(src=src, format=format, step=step, transforms=transforms, registry=registry)
+    operation = request.start()
+    with ExitStack() as on_failure, noting(operation.notes):
+        on_failure.callback(operation.storage.close)
+        ckpt = request.open(operation)[1]
+        on_failure.pop_all()
+    return Checkpoint.unchecked(dict(ckpt.items()), dict(ckpt.kinds), ckpt.metadata, operation.storage.close)
 
 
 def load(
@@ -80,12 +87,14 @@ def load(
 
     With a live tree as `like`, the result has that tree's own classes and kinds of array.
     """
-    reading = Reading(src=src, format=format, step=step, transforms=transforms, like=like, registry=registry)
-    with reading.context() as context:
-        opened, ckpt = reading.open(context)
+    from ._engine import rebuilding
+
+    request = _request(src=src, format=format, step=step, transforms=transforms, like=like, registry=registry)
+    with request.start().running() as operation:
+        opened, ckpt = request.open(operation)
         with explaining("load", opened.location):
-            tree = rebuilding.load(ckpt, like, into, context)
-            context._check_unchanged()
+            tree = rebuilding.load(ckpt, like, into, operation)
+            operation.check_unchanged()
         return tree
 
 
@@ -93,12 +102,14 @@ def save(
     tree: Any, dst: Place, *, format: str | None = None, overwrite: bool = False, registry: Registry | None = None
 ) -> Report:
     """Write a `Checkpoint`, or a nested tree of arrays of any framework, as `convert` would."""
-    with Context(registry) as context, collecting() as notes:
-        destination = context._locate(dst)
-        with explaining("write", destination):
-            ckpt = live.flatten(tree, context.registry)
-        plan = Plan.make(ckpt, destination, format, context, as_step=False)
-        return finish(plan, ckpt, Policy(overwrite=overwrite), notes, dry_run=False)
+    from ._engine import live
+    from ._engine.writing.plan import Destination, Plan
+    from ._engine.writing.writing import Policy, carry_out
+
+    with start_operation(registry, Notes(_as_own_keyword)).running() as operation:
+        with explaining("write", destination := operation.locate(dst, is_input=False)):
+            ckpt = live.flatten(tree, operation.registry)
+        return carry_out(Plan.to_save(ckpt, Destination(destination, format), operation), Policy(overwrite=overwrite))
 
 
 def diff(
@@ -116,17 +127,26 @@ def diff(
 
     `transforms`, `format` and `step` apply to `a`. Bits are compared, unless `atol` or `rtol` is given.
     """
-    from ._pipeline import comparing
+    from ._engine.comparing import sides
 
-    reading = Reading(src=a, format=format, step=step, transforms=transforms, registry=registry)
-    return comparing.diff(reading, b, atol, rtol)
+    return sides.diff(
+        _request(src=a, format=format, step=step, transforms=transforms, registry=registry), b, atol, rtol
+    )
 
 
 def steps(run: Place, *, format: str | None = None, registry: Registry | None = None) -> list[Number]:
     """The numbers of a run directory's finished steps, in ascending order; none for a single checkpoint."""
-    reading = Reading(src=run, format=format, registry=registry)
-    numbers = reading.step_numbers()
+    request = _request(src=run, format=format, registry=registry)
+    numbers = request.step_numbers()
     if numbers is None:
-        with reading.context() as context:
-            Source(context._locate(run), format, context).open()  # what is no checkpoint at all is an error
+        with request.start().running() as operation, collecting():
+            request.open(operation)  # what is no checkpoint at all is an error
     return [number for number in numbers or () if isinstance(number, int | float)]
+
+
+def _as_own_keyword(name: str, value: object) -> str:
+    """A function with one checkpoint calls its format just that."""
+    return as_keyword(name.removeprefix("src_").removeprefix("dst_"), value)
+
+
+_request = partial(Request, spelling=_as_own_keyword)

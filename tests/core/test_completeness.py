@@ -35,7 +35,7 @@ def test_a_piece_is_refused_unless_it_is_asked_for(name):
     piece = f"model/{name.format(1)}"
     with pytest.raises(Error):
         ckport.convert("model", "out.npz")
-    with pytest.raises(Error, match=r"only a part of a checkpoint.*--from partial=true"):
+    with pytest.raises(Error, match=r"only a part of a checkpoint.*src_format=.partial=true"):
         ckport.convert(piece, "out.npz")
     with pytest.warns(ckport.Note, match="only a part"):
         assert ckport.load(piece)["a"][0, 0] == 1

@@ -15,7 +15,7 @@ import pytest
 
 import ckport
 from ckport import Data, Error, Tensor
-from ckport._storage import local, publish, staging
+from ckport._io import local, publish, staging
 from support import CORPUS, floats, snapshot
 
 CALLS = ["posix_fallocate", "fsync", "replace", "link", "symlink", "unlink", "rmdir", "mkdir"]
@@ -256,7 +256,7 @@ def test_two_writers_never_mix(tmp_path, name, overwrite):
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     found = ckport.load(tmp_path / name)
     assert found.keys() == {"last", f"only{found['last'][0]}"}
-    assert ["--force" in failure for failure in failures] == [True] * (not overwrite)
+    assert ["overwrite=True" in failure for failure in failures] == [True] * (not overwrite)
     assert len([file for file in snapshot(tmp_path) if "only" in file]) <= 2
 
 

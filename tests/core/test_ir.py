@@ -9,7 +9,8 @@ from hypothesis.extra.numpy import array_shapes
 
 import ckport
 from ckport import Checkpoint, Damaged, Data, Empty, Error, Kind, Opaque, Pattern, Tensor
-from ckport._ir import data, layout
+from ckport._ir import data
+from ckport._ir.recipes import computing, planning
 from support import bits, floats
 
 
@@ -97,9 +98,9 @@ def test_ties_cycles_empties_and_odd_keys():
 @pytest.fixture
 def tiny_chunks(monkeypatch):
     """Makes small tensors take the paths that large ones do."""
-    for module in (data, layout):
+    for module in (data, computing, planning):
         monkeypatch.setattr(module, "CHUNK", 8)
-        monkeypatch.setattr(module, "PIECE", 24)
+    monkeypatch.setattr(data, "PIECE", 24)
 
 
 @given(array_shapes(min_dims=1, max_dims=4, min_side=0, max_side=5), st.booleans(), st.data())

@@ -121,5 +121,6 @@ def test_listing_imports_no_plugins_code():
     script = "import sys, ckport.cli; ckport.cli.main(['plugins']); print(*(m for m in sys.modules if 'plugins.' in m))"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert {name for name in loaded.splitlines()[-1].split() if name.startswith("ckport_plugins")} == {
-        f"ckport_plugins.{name}" for name in ("formats", "formats.pickled_types", "transforms", "frameworks")
+        f"ckport_plugins.{name}"
+        for name in ("formats", "formats.pickled_types", "transforms", "frameworks", "stores", "commands")
     }

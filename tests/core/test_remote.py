@@ -5,6 +5,7 @@ import importlib.util
 import io
 import json
 import pickle
+import sys
 import traceback
 
 import fsspec
@@ -13,8 +14,9 @@ import pytest
 import safetensors.numpy
 
 import ckport
-from ckport._storage.remote import client, reading
-from ckport._storage.remote import s3 as s3_module
+from ckport._contract.entries import StoreEntry
+from ckport_plugins.stores import client, reading
+from ckport_plugins.stores import s3 as s3_module
 from servers import KEY, SECRET
 from support import CORPUS, bits, floats, snapshot
 
@@ -181,6 +183,8 @@ def test_credentials_reach_no_report_and_no_traceback(s3):
 def test_a_missing_client_gives_the_install_command(cli, monkeypatch, url, module, extra):
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == module else find(name))
+    monkeypatch.delitem(sys.modules, module, raising=False)
+    monkeypatch.setattr(StoreEntry, "load", lambda _: pytest.fail("it would connect"))
     result = cli("inspect", url)
     assert result.status == 2
     assert f"pip install 'ckport[{extra}]'" in result.err
@@ -220,9 +224,10 @@ def test_read_ahead_gives_the_right_bytes_in_any_order_and_in_bounded_memory(ord
         fetched.append(stop - start)
         return content[start:stop]
 
-    reader, offsets = reading.Reader(fetch, len(content), object()), np.arange(0, len(content), 2000)
+    cache = reading.BlockCache()
+    reader, offsets = reading.Reader(fetch, len(content), object(), cache), np.arange(0, len(content), 2000)
     offsets = {"forward": offsets, "backward": offsets[::-1], "shuffled": np.random.default_rng(0).permutation(offsets)}
     assert all(reader.pread(at, 2000) == content[at : at + 2000] for at in offsets[order].tolist())
     assert len(fetched) < (2500 if order == "shuffled" else 30)
     assert sum(fetched) < len(content) * (12 if order == "shuffled" else 1.01)
-    assert sum(len(block.content) for block in reading._blocks.values()) < 6.3e6
+    assert sum(len(block.content) for block in cache.blocks.values()) < 6.3e6

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ckport
-from ckport._storage.remote import lease
+from ckport_plugins.stores import lease
 
 
 def tree(value):
@@ -79,7 +79,7 @@ def test_a_lock_from_another_machine_is_respected_until_it_falls_silent(s3, monk
 
 def test_a_holder_that_lives_keeps_its_lock(monkeypatch):
     monkeypatch.setattr(lease, "BEAT", 0.01)
-    store = ckport.Location("memory://leases")._store
+    store = ckport.Location("memory://leases").store
     with store.lock("/leases"):
         first = store.get("/leases/.ckport-lock")
         while store.get("/leases/.ckport-lock") == first:

@@ -46,7 +46,7 @@ def test_force_keeps_a_copy_that_lies_inside_a_step():
 
 def test_force_keeps_weights_of_another_format_beside_the_new_ones():
     filled("hf/pytorch_model.bin")
-    with pytest.raises(Error, match=r"holds hf/pytorch_model\.bin already.*--force"):
+    with pytest.raises(Error, match=r"holds hf/pytorch_model\.bin already.*overwrite=True"):
         ckport.convert("hf", "hf", dst_format="safetensors")
     assert ckport.convert("hf", "hf", dst_format="safetensors", overwrite=True).replaced == ()
     assert sorted(os.listdir("hf")) == ["model.safetensors", "pytorch_model.bin"]
@@ -165,7 +165,7 @@ def test_a_run_that_is_a_link_takes_steps():
 
 def test_a_link_that_waits_for_its_file_needs_force():
     os.symlink(".git/annex/objects/absent", "a.pt")
-    with pytest.raises(Error, match="--force"):
+    with pytest.raises(Error, match="overwrite=True"):
         filled("a.pt")
 
 

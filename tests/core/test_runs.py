@@ -115,7 +115,7 @@ def test_a_whole_run_converts_and_in_place_only_with_force(tmp_path):
     report = ckport.convert(run, tmp_path / "copy", dst_format="safetensors", step="all")
     assert [each.step for each in report.steps] == ckport.steps(tmp_path / "copy") == [1, 2]
     before = snapshot(run)
-    with pytest.raises(Error, match="--force"):
+    with pytest.raises(Error, match="overwrite=True"):
         ckport.convert(run, run, dst_format="orbax", step="all")
     assert snapshot(run) == before
     ckport.convert(run, run, dst_format="orbax", step="all", overwrite=True)

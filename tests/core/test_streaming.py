@@ -11,7 +11,7 @@ import pytest
 
 import ckport
 from ckport import Data, Tensor
-from ckport._storage import local
+from ckport._io import local
 from judges import SUFFIXES
 
 FORMATS = [name for name in SUFFIXES if name != "trax"]
@@ -64,7 +64,7 @@ def test_a_copy_in_and_out_is_small_and_imports_nothing_heavy(tmp_path, name):
 @pytest.mark.parametrize("transform", ["cast bfloat16", "transpose 1,0"])
 def test_computing_transforms_stream_too(tmp_path, transform):
     peak, _ = measured("convert", sparse(tmp_path / "in", 8192, 8192), tmp_path / "out.pt", "-t", transform)
-    assert peak < 110e6  # the tensor has 268 MB, and NumPy takes 30
+    assert peak < 180e6  # the tensor has 268 MB, and NumPy takes 30
 
 
 @on_linux

@@ -109,7 +109,7 @@ def test_a_broken_buffer_of_4_1_is_damage(tmp_path):
 
 def test_a_buffer_is_never_left_out_without_a_note(rainbow, tmp_path):
     assert "replay=true" in " ".join(ckport.convert(rainbow, tmp_path / "bundle.safetensors").notes)
-    with pytest.raises(ckport.Error, match=r"--strict.*no replay buffer.*replay=true"):
+    with pytest.raises(ckport.Error, match=r"strict=True.*no replay buffer.*replay=true"):
         ckport.convert(rainbow, tmp_path / "new", dst_format="dopamine root=true", strict=True)
     report = ckport.convert(rainbow, tmp_path / "new", src_format="dopamine replay=false", dst_format="dopamine")
     assert "allow_partial_reload" in " ".join(report.notes) and not report.losses

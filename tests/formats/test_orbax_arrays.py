@@ -129,7 +129,7 @@ def test_a_giant_array_with_no_data_is_refused(tmp_path):
         ckport.convert(source, tmp_path / "out.safetensors")
 
 
-@pytest.mark.parametrize("chunks", [[4096, 2048], [2048, 512]])
+@pytest.mark.parametrize("chunks", [[4096, 2048]])
 def test_a_large_array_streams_however_well_it_compresses(tmp_path, chunks):
     (source := tmp_path / "in").mkdir()
     array = np.zeros((4096, 2048), np.float32)

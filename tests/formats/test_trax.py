@@ -128,7 +128,7 @@ def test_a_step_adds_a_kept_copy_and_pruning_takes_the_sidecars_too(tmp_path):
 
 def test_the_only_copy_of_the_newest_step_is_not_replaced_without_force(case):
     run = case("trax/v1.4-loop-sidecars") / "run"
-    with pytest.raises(Error, match="--force"):
+    with pytest.raises(Error, match="overwrite=True"):
         ckport.convert(run, run, dst_format="trax step=9")
     assert ckport.steps(run) == [2, 4]
     assert ckport.open(run, step=4).metadata.source.name == "model.pkl.gz"

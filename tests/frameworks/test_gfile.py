@@ -45,7 +45,7 @@ def test_an_npz_that_gfile_wrote_replaces_a_pickle_that_it_reads(ram):
     np.savez(buffer := io.BytesIO(), **TREE)
     write(f"{ram}/in.npz", buffer.getvalue())
     write(f"{ram}/out.pkl", pickle.dumps({"old": floats(1)}))
-    with pytest.raises(ckport.Error, match="--force"):
+    with pytest.raises(ckport.Error, match="overwrite=True"):
         ckport.convert(f"{ram}/in.npz", f"{ram}/out.pkl")
     ckport.convert(f"gfile+{ram}/in.npz", f"gfile+{ram}/out.pkl", overwrite=True)
     assert same(pickle.loads(read(f"{ram}/out.pkl")))

@@ -10,7 +10,7 @@ import traceback
 from functools import cache
 
 import ckport
-from ckport._errors import Bug
+from ckport._ir.errors import Bug
 
 OURS = ("ckport", "ckport_plugins")
 

@@ -14,9 +14,9 @@ import google_crc32c
 import zstandard
 
 import ckport
+from ckport._contract import specs
 from ckport._ir import data
-from ckport._plugins import specs
-from ckport.migrate import manifest
+from ckport_plugins.commands.migrate import manifest
 from ckport_plugins.formats.tensorflow import wire
 from fuzz.strays import OURS, find_stray
 
@@ -64,7 +64,7 @@ class _Anything(int):
 
 def pass_checksums(patch):
     """A checksum would stop nearly every input before the parser behind it."""
-    patch(data._Checked, "_judge", lambda self, crc: None)
+    patch(data.Checked, "_judge", lambda self, crc: None)
     patch(wire, "masked", lambda crc: _Anything())
 
 

@@ -99,7 +99,7 @@ def test_sigterm_cleans_up_and_keeps_what_is_done(twins, tmp_path, jobs):
         run.terminate()
         assert run.wait() == 128 + signal.SIGTERM
     assert not list(archive.root.rglob(".ckport-*"))
-    assert "new/a.safetensors" in archive.lock
+    assert "new/a.safetensors" in archive.lock or "new/b.safetensors" in archive.lock  # each worker's first
 
 
 def test_two_runs_at_once_leave_the_lock_of_one(twins):

@@ -1,1 +1,1 @@
-"""The intermediate representation: paths, lazy bytes, tensors and the checkpoint that holds them."""
+"""The intermediate representation: paths, dtypes, tensors and the checkpoint. It knows nothing of files or plugins."""

@@ -10,14 +10,16 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
-from .._errors import Error, nearest, some
 from .data import Data
-from .paths import Part, Path, Pattern, parse_path, path_text, quote_path
+from .errors import Error
+from .matching import Matcher
+from .paths import Part, Path, Pattern, parse_path, path_text, quote_path, untyped
 from .tensor import Tensor
-from .tree import DICT, Empty, Flattener, Kind, Leaf, Node
+from .text import some
+from .tree import DICT, LEAVES, Empty, Flattener, Kind, Leaf, Node
 
 if TYPE_CHECKING:
-    from .._storage.location import Location
+    from .._io.location import Location
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +31,13 @@ class Metadata:
     layout: str | None = None  # the variant that was read, so that the same format can write it back
     step: int | float | None = None
     attributes: Mapping[str, str] = field(default_factory=dict)  # text stored inside the file
+    #: Typed values that the file keeps beside its tree: plain values, tensors, and lists and dicts of them.
+    properties: Mapping[str, Any] = field(default_factory=dict)
     companions: Mapping[str, Data] = field(default_factory=dict)  # files that belong beside it, by name
     details: Mapping[str, Any] = field(default_factory=dict)  # facts for `inspect`; never written
     record: str | None = None  # the structure record, between the core and a format that stores it
+    #: For a writer, with ties=once: the name that holds each tied tensor that it is not given.
+    aliases: Mapping[str, str] = field(default_factory=dict)
     #: Set by a reader that has opened only a piece of a checkpoint: a sentence on what is not here.
     partial: str | None = None
 
@@ -55,9 +61,11 @@ class Checkpoint(Mapping[Path, Leaf]):
         for path in self._leaves:
             if type(path) is not tuple:
                 raise Error(f"a path is a tuple of str and int, not {path!r}.")
+        if not LEAVES.issuperset(map(type, self._leaves.values())):
+            self._leaves = {path: _as_leaf(value, path) for path, value in self._leaves.items()}
         children = self._children
         for path in children.keys() & self._leaves.keys():
-            raise Error(f"{quote_path(path)} would be both a leaf and a parent. Rename or drop one of them.")
+            raise Error(f"{quote_path(path)} would be both a leaf and a parent", remedy="Rename or drop one of them.")
         # A kind that no longer fits, such as a list with a hole, becomes a dict.
         self._kinds = {p: kind for p, kind in (kinds or {}).items() if p in children and kind.fits(children[p])}
 
@@ -71,13 +79,19 @@ class Checkpoint(Mapping[Path, Leaf]):
         """
         flat = Flattener(expand)
         flat.walk(tree, ())
-        return cls._sound(flat.leaves, flat.kinds, metadata or Metadata())
+        return cls.unchecked(flat.leaves, flat.kinds, metadata or Metadata())
 
     @classmethod
-    def _sound(cls, leaves: dict[Path, Leaf], kinds: dict[Path, Kind], metadata: Metadata) -> Checkpoint:
-        """Skip the checks, for parts that are known to fit."""
+    def unchecked(
+        cls,
+        leaves: dict[Path, Leaf],
+        kinds: dict[Path, Kind],
+        metadata: Metadata,
+        release: Callable[[], None] | None = None,
+    ) -> Checkpoint:
+        """For the core: from parts that are known to fit. `release` is what `close` calls."""
         made = cls.__new__(cls)
-        made._leaves, made._kinds, made.metadata, made._release = leaves, kinds, metadata, None
+        vars(made).update(_leaves=leaves, _kinds=kinds, metadata=metadata, _release=release)
         return made
 
     def to_nodes(self) -> Any:
@@ -140,14 +154,20 @@ class Checkpoint(Mapping[Path, Leaf]):
         found: Path = ()
         for part in parse_path(path.removesuffix("/")) if isinstance(path, str) else path:
             if (*found, part) not in self._leaves and (*found, part) not in self._children:
-                keys = {str(key): key for key in self._children.get(found, ())}
-                if str(part) not in keys:
-                    close = nearest(str(part), keys)
-                    hint = f"Did you mean {quote_path((*found, close))}?" if close else f"It has {some(keys, 8)}."
-                    raise Error(f"{quote_path(found)} has no {str(part)!r}. {hint if keys else 'It is a leaf.'}")
-                part = keys[str(part)]
+                part = self._child_like(found, part)
             found = (*found, part)
         return found
+
+    def _child_like(self, parent: Path, part: Part) -> Part:
+        keys = {untyped((key,)): key for key in self._children.get(parent, ())}
+        if untyped((part,)) in keys:
+            return keys[untyped((part,))]
+        names = [name for (name,) in keys]
+        if (close := Matcher(names).nearest(str(part))) is not None:
+            remedy = f"Did you mean {quote_path((*parent, close))}?"
+        else:
+            remedy = f"It has {some(names, 8)}." if names else "It is a leaf."
+        raise Error(f"{quote_path(parent)} has no {str(part)!r}", remedy=remedy)
 
     def match(self, *patterns: Pattern | str, optional: bool = False) -> list[Path]:
         """The leaves that any pattern selects, in order. Unless `optional`, each pattern must select something."""
@@ -155,10 +175,9 @@ class Checkpoint(Mapping[Path, Leaf]):
         for pattern in (Pattern(each) if isinstance(each, str) else each for each in patterns):
             selected = [path for path in self._leaves if pattern.matches(path)]
             if not selected and not optional:
-                texts = [path_text(path) for path in (*self._children, *self._leaves) if path][:5000]
-                close = nearest(pattern.text, texts)
+                close = Matcher(map(path_text, (*self._children, *self._leaves))).nearest(pattern.text)
                 hint = f"Did you mean '{close}'?" if close else f"Paths include {some(map(path_text, self), 3)}."
-                raise Error(f"no path matches '{pattern.text}'. {hint}")
+                raise Error(f"no path matches '{pattern.text}'", remedy=hint)
             chosen.update(selected)
         return [path for path in self._leaves if path in chosen]
 
@@ -170,7 +189,7 @@ class Checkpoint(Mapping[Path, Leaf]):
 
     def with_metadata(self, **changes: Any) -> Checkpoint:
         """The same tree, with some fields of `Metadata` changed."""
-        return self._sound(self._leaves, self._kinds, dataclasses.replace(self.metadata, **changes))
+        return self.unchecked(self._leaves, self._kinds, dataclasses.replace(self.metadata, **changes))
 
     def subtree(self, path: Path | str) -> Checkpoint:
         """What lies at `path`, as the root."""
@@ -178,7 +197,7 @@ class Checkpoint(Mapping[Path, Leaf]):
         depth = len(root)
         leaves = {path[depth:]: leaf for path, leaf in self._leaves.items() if path[:depth] == root}
         kinds = {path[depth:]: kind for path, kind in self._kinds.items() if path[:depth] == root}
-        return self._sound(leaves, kinds, self.metadata)
+        return self.unchecked(leaves, kinds, self.metadata)
 
     def graft(self, path: Path, branch: Checkpoint) -> Checkpoint:
         """`branch`, with its kinds, in place of whatever is at `path`, or after the rest if nothing is."""
@@ -194,7 +213,7 @@ class Checkpoint(Mapping[Path, Leaf]):
                 kinds[old] = leaf.kind
             else:
                 leaves[old] = leaf
-        kinds.update({(*path, *inner): kind for inner, kind in branch._kinds.items()})
+        kinds.update({(*path, *inner): kind for inner, kind in branch.kinds.items()})
         return Checkpoint(leaves | grafted, kinds=kinds, metadata=self.metadata)
 
     def map_paths(self, rename: Callable[[Path], Path | None]) -> Checkpoint:
@@ -223,8 +242,9 @@ class Checkpoint(Mapping[Path, Leaf]):
                 try:
                     leaves[path] = changed[tensor] = changed.get(tensor) or change(tensor)
                 except Error as error:
-                    raise Error(f"at {quote_path(path)}, {error}") from error
-        return self._sound(leaves, self._kinds, self.metadata)
+                    error.within(f"at {quote_path(path)}")
+                    raise
+        return self.unchecked(leaves, self._kinds, self.metadata)
 
     def close(self) -> None:
         """Release the files that `ckport.open` holds."""
@@ -255,8 +275,24 @@ class Checkpoint(Mapping[Path, Leaf]):
     def values(self) -> ValuesView[Leaf]:
         return self._leaves.values()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checkpoint.unchecked, (self._leaves, self._kinds, self.metadata)
+
     def __repr__(self) -> str:
         return f"<Checkpoint of {len(self.tensors)} tensors and {len(self) - len(self.tensors)} other leaves>"
+
+
+def _as_leaf(value: Any, path: Path) -> Leaf:
+    if type(value) in LEAVES:
+        return value  # type: ignore[no-any-return]
+    if type(value).__module__.startswith("numpy"):
+        return Tensor.from_array(value)
+    if isinstance(value, Tensor | int | float | complex | str | bytes):  # a subclass, such as an enum's member
+        return value
+    raise Error(
+        f"{quote_path(path)} is a {type(value).__name__}, which is no leaf",
+        remedy="Use Checkpoint.from_tree for containers, and Tensor.from_array for another library's array.",
+    )
 
 
 def _same_containers(old: Path, new: Path) -> Iterator[tuple[Path, Path]]:
@@ -282,7 +318,7 @@ def naming_tensors(ckpt: Checkpoint) -> Iterator[None]:
         yield
     except Error as error:
         for path, tensor in ckpt.tensors.items():
-            if tensor is error._tensor:
+            if tensor is error.tensor:
                 source = f" of {ckpt.metadata.source}" if ckpt.metadata.source else ""
-                error.message, error._tensor = f"at {quote_path(path)}{source}, {error.message}", None
+                error.within(f"at {quote_path(path)}{source}").tensor = None
         raise

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import threading
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
 from itertools import accumulate, chain
 from typing import TYPE_CHECKING, Any, BinaryIO, Protocol
 
-from zlib_ng.zlib_ng import crc32, crc32_combine
+from zlib_ng.zlib_ng import crc32
 
-from .._errors import Bug, Damaged, Error
 from . import spool
+from .checksums import RangeChecksums
+from .errors import Bug, Damaged, Error
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -22,21 +24,38 @@ CHUNK = 1 << 19  # stays in the CPU's cache from the read to the checksum to the
 PIECE = 1 << 24  # what one thread takes at a time
 _KEPT_IN_MEMORY = 1 << 11  # too little to be worth a temporary file
 
+Bytes = bytes | memoryview
+
 
 class Access(IntEnum):
-    """What reading costs, which decides how the work is spread over threads."""
+    """What reading costs, cheapest first."""
 
-    RANDOM = 0  # any range is cheap
-    STREAM = 1  # from start to end, in constant memory
-    WHOLE = 2  # all of it is in memory at once
+    LOCAL = 0  # any range is cheap
+    COSTLY = 1  # any range can be had, but each has a price, as a request does
+    CHECKED = 2  # likewise, and all of it must be read for its checksum
+    STREAM = 3  # from start to end, in constant memory
+    WHOLE = 4  # all of it is in memory at once
 
 
 class File(Protocol):
     stride: int  # the best size for one read
+    is_local: bool
     reach: int  # the end of the furthest range that has been read, or cut out for later
 
     def pread(self, offset: int, size: int) -> bytes:
         """Exactly `size` bytes, from any thread."""
+
+    def pread_into(self, offset: int, out: NDArray[Any]) -> bool:
+        """Save a copy, where that is possible. False leaves the range to `pread`."""
+
+
+class Planner(Protocol):
+    """Sees all that an operation will read, before it reads any."""
+
+    def planned(self, data: Data, tile: int) -> Data:
+        """The same bytes, to be read in ranges of about `tile` bytes."""
+
+    def verify_later(self, data: Data) -> None: ...
 
 
 class Data:
@@ -48,13 +67,13 @@ class Data:
     @staticmethod
     def of(buffer: Any) -> Data:
         """Bytes that are in memory already."""
-        return _Buffer(buffer)
+        return Buffer(buffer)
 
     @staticmethod
     def join(parts: Iterable[Data]) -> Data:
         """One after another."""
         kept = [part for part in parts if part.size]
-        return kept[0] if len(kept) == 1 else _Joined(kept)
+        return kept[0] if len(kept) == 1 else Joined(kept)
 
     @staticmethod
     def stream(size: int, chunks: Callable[[], Iterable[bytes]]) -> Data:
@@ -64,7 +83,7 @@ class Data:
     @staticmethod
     def later(size: int, find: Callable[[], Data]) -> Data:
         """What `find()` returns when it is first read, such as a file that listing need not open."""
-        return _Later(size, find)
+        return Later(size, find)
 
     @staticmethod
     def spool(chunks: Iterable[bytes]) -> Data:
@@ -74,196 +93,267 @@ class Data:
             start.append(chunk)
             size += len(chunk)
         if size <= _KEPT_IN_MEMORY:
-            return _Buffer(b"".join(start))
+            return Buffer(b"".join(start))
         return Data.join(Range(*extent) for extent in spool.store(chain(start, rest)))
 
     def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
         """The bytes from `start` to `stop`, in chunks of bounded size."""
-        stop = self._bound(start, stop)
-        return self._chunks(start, stop) if stop > start else iter(())
+        stop = self.checked_stop(start, stop)
+        return map(bytes, self.buffers(start, stop)) if stop > start else iter(())
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         """The bytes from `start` to `stop`, all at once. Reaching past the end raises `Damaged`."""
-        return b"".join(self.chunks(start, stop))
+        stop = self.checked_stop(start, stop)
+        return b"".join(self.buffers(start, stop)) if stop > start else b""
 
     def slice(self, start: int, stop: int | None = None) -> Data:
         """A part, as lazy as the whole. Reaching past the end raises `Damaged`."""
-        stop = self._bound(start, stop)
-        return self if stop - start == self.size else self._slice(start, stop)
+        stop = self.checked_stop(start, stop)
+        return self if stop - start == self.size else self._part(start, stop)
 
     def checked(self, expected: int, what: str, *, seed: int = 0) -> Data:
         """The same bytes, held against a CRC-32 as they stream by. `seed` is the CRC-32 of what came before them."""
-        return _Checked(self, expected, what, seed)
+        return Checked(self, expected, what, seed)
 
     def open(self) -> BinaryIO:
         """A buffered, seekable file over the bytes, for parsing."""
-        return io.BufferedReader(_Raw(self), 1 << 14)
+        return io.BufferedReader(_RawFile(self), 1 << 14)
 
-    def _bound(self, start: int, stop: int | None) -> int:
+    # The rest is for the core, and is no part of the public API.
+
+    def checked_stop(self, start: int, stop: int | None) -> int:
         stop = self.size if stop is None else stop
         if not 0 <= start <= stop <= self.size:
             raise Damaged(f"it is cut short: bytes {start:,} to {stop:,} are needed, of {self.size:,}")
         return stop
 
-    def _chunks(self, start: int, stop: int) -> Iterator[bytes]:
+    def buffers(self, start: int, stop: int) -> Iterator[Bytes]:
+        """Like `chunks` for a range that is valid and not empty, but without a copy."""
         raise NotImplementedError
 
-    def _slice(self, start: int, stop: int) -> Data:
-        return _Slice(self, start, stop - start)
-
-    def _inputs(self) -> Iterable[Data]:
+    def inputs(self) -> Sequence[Data]:
         return ()
 
-    def _access(self) -> Access:
-        return max((each._access() for each in self._inputs()), default=Access.RANDOM)
+    def with_inputs(self, inputs: Sequence[Data]) -> Data:
+        return self
 
-    def _verify(self) -> None:
+    def planned(self, planner: Planner, tile: int) -> Data:
+        inputs = self.inputs()
+        planned = [planner.planned(each, tile) for each in inputs]
+        return self if planned == list(inputs) else self.with_inputs(planned)
+
+    def access(self) -> Access:
+        return max((each.access() for each in self.inputs()), default=Access.LOCAL)
+
+    def cuts(self) -> Sequence[int] | None:
+        """The offsets from which threads can read side by side at no extra cost; None if any will do."""
+        return None if self.access() < Access.STREAM else ()
+
+    def verify(self) -> None:
         """Check the checksums now, because only a part will stream by."""
-        for each in self._inputs():
-            each._verify()
+        for each in self.inputs():
+            each.verify()
 
-    def _fill(self, start: int, stop: int, out: NDArray[Any]) -> None:
+    def fill(self, start: int, stop: int, out: NDArray[Any]) -> None:
         """Read a range into an array of bytes."""
         import numpy as np
 
-        for chunk in self.chunks(start, stop):
+        for chunk in self.buffers(start, stop) if stop > start else ():
             out[: len(chunk)], out = np.frombuffer(chunk, "u1"), out[len(chunk) :]  # NumPy releases the GIL
 
-    def _pour(self, start: int, stop: int, sink: Callable[[bytes], object]) -> int:
+    def pour(self, start: int, stop: int, sink: Callable[[Bytes], object]) -> int:
         """Pass a range to `sink`, and return its CRC-32."""
         crc = 0
-        for chunk in self.chunks(start, stop):
+        for chunk in self.buffers(start, stop) if stop > start else ():
             crc = crc32(chunk, crc)
             sink(chunk)
         return crc
 
+    def _part(self, start: int, stop: int) -> Data:
+        return Slice(self, start, stop - start)
 
-def pieces(data: Data, start: int, stop: int) -> list[tuple[int, int]]:
-    """A range, cut into the ranges that threads can read side by side."""
-    if stop - start <= PIECE or data._access() is not Access.RANDOM:
-        return [(start, stop)]
-    return [(at, min(at + PIECE, stop)) for at in range(start, stop, PIECE)]
+    def __deepcopy__(self, memo: dict[int, Any]) -> Data:
+        return self.with_inputs([copy.deepcopy(each, memo) for each in self.inputs()])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Buffer, (self.read(),)  # right for any kind; most have a recipe that is smaller
 
 
-def combined(parts: dict[int, tuple[int, int]], size: int, crc: int = 0) -> int | None:
-    """The CRC-32 of `size` bytes from those of its parts, given as start: (stop, crc); None if there is a gap."""
-    at = 0
-    while at < size:
-        if at not in parts:
-            return None
-        stop, part = parts[at]
-        crc, at = crc32_combine(crc, part, stop - at) if crc else part, stop
-    return crc
+def discard(chunk: Bytes) -> None:
+    """A sink for bytes that are read only for their checksum."""
+
+
+def can_pickle(function: object) -> bool:
+    import pickle
+
+    try:
+        pickle.dumps(function)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
+    return True
+
+
+def in_chunks(view: memoryview) -> Iterator[Bytes]:
+    return (view[at : at + CHUNK] for at in range(0, len(view), CHUNK))
 
 
 class Cursor:
     """Takes exact counts of bytes from chunks of any size."""
 
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._held, self._at = chunks, b"", 0
+    def __init__(self, chunks: Iterator[Bytes]) -> None:
+        self._chunks, self._held = chunks, memoryview(b"")
 
-    def take(self, count: int) -> bytes:
-        taken = []
+    def take(self, count: int) -> Bytes:
+        parts = list(self.parts(count))
+        return parts[0] if len(parts) == 1 else b"".join(parts)
+
+    def parts(self, count: int) -> Iterator[memoryview]:
         while count:
-            if self._at == len(self._held):
-                self._held, self._at = next(self._chunks), 0
-            taken.append(self._held[self._at : self._at + count])
-            self._at += len(taken[-1])
-            count -= len(taken[-1])
-        return b"".join(taken)
+            if not self._held:
+                self._held = memoryview(next(self._chunks))
+            part, self._held = self._held[:count], self._held[count:]
+            count -= len(part)
+            yield part
 
 
 class Range(Data):
     """A range of a file."""
 
-    __slots__ = ("_file", "_offset")
+    __slots__ = ("file", "offset")
 
     def __init__(self, file: File, offset: int, size: int) -> None:
-        self._file, self._offset, self.size = file, offset, size
+        self.file, self.offset, self.size = file, offset, size
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
-        size = self.size if stop is None and not start else self._bound(start, stop) - start
-        self._reach(start + size)
-        return self._file.pread(self._offset + start, size) if size else b""
-
-    def _chunks(self, start: int, stop: int) -> Iterator[bytes]:
+        stop = self.size if stop is None and not start else self.checked_stop(start, stop)
         self._reach(stop)
-        for at in range(start, stop, self._file.stride):
-            yield self._file.pread(self._offset + at, min(self._file.stride, stop - at))
-
-    def _fill(self, start: int, stop: int, out: NDArray[Any]) -> None:
-        direct = getattr(self._file, "pread_into", None)  # saves a copy, where the file offers it
-        if direct is None or not direct(self._offset + start, out):
-            super()._fill(start, stop, out)
+        return self.file.pread(self.offset + start, stop - start) if stop > start else b""
 
     def slice(self, start: int, stop: int | None = None) -> Data:
-        stop = self._bound(start, stop)
+        stop = self.checked_stop(start, stop)
         self._reach(stop)
-        return self if stop - start == self.size else Range(self._file, self._offset + start, stop - start)
+        return self if stop - start == self.size else Range(self.file, self.offset + start, stop - start)
+
+    def buffers(self, start: int, stop: int) -> Iterator[Bytes]:
+        self._reach(stop)
+        for at in range(start, stop, self.file.stride):
+            yield self.file.pread(self.offset + at, min(self.file.stride, stop - at))
+
+    def fill(self, start: int, stop: int, out: NDArray[Any]) -> None:
+        if not self.file.pread_into(self.offset + start, out):
+            super().fill(start, stop, out)
+
+    def access(self) -> Access:
+        return Access.LOCAL if self.file.is_local else Access.COSTLY
 
     def _reach(self, stop: int) -> None:
-        if self._offset + stop > self._file.reach:
-            self._file.reach = self._offset + stop
+        if self.offset + stop > self.file.reach:
+            self.file.reach = self.offset + stop
 
-    def _access(self) -> Access:
-        return Access.RANDOM
+    def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self.file, spool.Spool):  # it has no name by which another process could open it
+            return super().__reduce__()
+        return Range, (self.file, self.offset, self.size)
 
 
-class _Buffer(Data):
-    __slots__ = ("_buffer",)
+class Buffer(Data):
+    __slots__ = ("_view",)
 
     def __init__(self, buffer: Any) -> None:
-        self._buffer = buffer if isinstance(buffer, bytes) else memoryview(buffer).cast("B")
-        self.size = len(self._buffer)
+        self._view = memoryview(buffer).cast("B")
+        self.size = len(self._view)
 
-    def _chunks(self, start: int, stop: int) -> Iterator[bytes]:
-        for at in range(start, stop, CHUNK):
-            yield bytes(self._buffer[at : min(at + CHUNK, stop)])
+    def buffers(self, start: int, stop: int) -> Iterator[Bytes]:
+        return in_chunks(self._view[start:stop])
 
-
-class _Slice(Data):
-    __slots__ = ("_offset", "_whole")
-
-    def __init__(self, whole: Data, offset: int, size: int) -> None:
-        self._whole, self._offset, self.size = whole, offset, size
-
-    def _inputs(self) -> Iterable[Data]:
-        return (self._whole,)
-
-    def _chunks(self, start: int, stop: int) -> Iterator[bytes]:
-        self._whole._verify()
-        yield from self._whole.chunks(self._offset + start, self._offset + stop)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Data:
+        return Buffer(self.read())  # the memory may be a live array's
 
 
-class _Joined(Data):
-    __slots__ = ("_parts", "_starts")
+class Slice(Data):
+    """A part of bytes that have no cheaper way to give one."""
 
-    def __init__(self, parts: list[Data]) -> None:
-        self._parts = parts
-        *self._starts, self.size = accumulate((part.size for part in parts), initial=0)
+    __slots__ = ("_verifies", "offset", "whole")
 
-    def _inputs(self) -> Iterable[Data]:
-        return self._parts
+    def __init__(self, whole: Data, offset: int, size: int, verifies: bool = True) -> None:
+        self.whole, self.offset, self.size, self._verifies = whole, offset, size, verifies
+
+    def buffers(self, start: int, stop: int) -> Iterator[Bytes]:
+        if self._verifies:
+            self.whole.verify()
+        return self.whole.buffers(self.offset + start, self.offset + stop)
+
+    def inputs(self) -> Sequence[Data]:
+        return (self.whole,)
+
+    def with_inputs(self, inputs: Sequence[Data]) -> Data:
+        return Slice(inputs[0], self.offset, self.size)
+
+    def planned(self, planner: Planner, tile: int) -> Data:
+        whole = planner.planned(self.whole, min(tile, self.size))
+        planner.verify_later(whole)  # by then, other slices may have read the rest
+        return Slice(whole, self.offset, self.size, verifies=False)
+
+    def _part(self, start: int, stop: int) -> Data:
+        return Slice(self.whole, self.offset + start, stop - start)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Slice, (self.whole, self.offset, self.size)
+
+
+class Joined(Data):
+    __slots__ = ("parts", "starts")
+
+    def __init__(self, parts: Sequence[Data]) -> None:
+        self.parts = parts
+        *self.starts, self.size = accumulate((part.size for part in parts), initial=0)
+
+    def buffers(self, start: int, stop: int) -> Iterator[Bytes]:
+        for part, low, high in self._overlaps(start, stop):
+            yield from part.buffers(low, high)
+
+    def inputs(self) -> Sequence[Data]:
+        return self.parts
+
+    def with_inputs(self, inputs: Sequence[Data]) -> Data:
+        return Joined(inputs)
+
+    def cuts(self) -> Sequence[int] | None:
+        inner = [part.cuts() for part in self.parts]
+        if all(each is None for each in inner):
+            return None
+        found: list[int] = []
+        for start, part, cuts in zip(self.starts, self.parts, inner, strict=True):
+            found += [start, *(start + at for at in (range(PIECE, part.size, PIECE) if cuts is None else cuts))]
+        return found[1:]
 
     def _overlaps(self, start: int, stop: int) -> Iterator[tuple[Data, int, int]]:
-        for index in range(bisect_right(self._starts, start) - 1, bisect_right(self._starts, stop - 1)):
-            part, at = self._parts[index], self._starts[index]
+        for index in range(max(bisect_right(self.starts, start) - 1, 0), bisect_right(self.starts, stop - 1)):
+            part, at = self.parts[index], self.starts[index]
             yield part, max(start - at, 0), min(stop - at, part.size)
 
-    def _chunks(self, start: int, stop: int) -> Iterator[bytes]:
-        for part, low, high in self._overlaps(start, stop):
-            yield from part.chunks(low, high)
-
-    def _slice(self, start: int, stop: int) -> Data:
+    def _part(self, start: int, stop: int) -> Data:
         return Data.join(part.slice(low, high) for part, low, high in self._overlaps(start, stop))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Joined, (self.parts,)
 
-class _Later(Data):
+
+class Later(Data):
     __slots__ = ("_find", "_found", "_lock")
 
     def __init__(self, size: int, find: Callable[[], Data]) -> None:
         self.size, self._find, self._lock = size, find, threading.Lock()
         self._found: Data | None = None
+
+    def buffers(self, start: int, stop: int) -> Iterator[Bytes]:
+        return self._get().buffers(start, stop)
+
+    def inputs(self) -> Sequence[Data]:
+        return (self._get(),)
+
+    def planned(self, planner: Planner, tile: int) -> Data:
+        return planner.planned(self._get(), tile)
 
     def _get(self) -> Data:
         with self._lock:
@@ -274,43 +364,37 @@ class _Later(Data):
                 self._found = found
         return self._found
 
-    def _inputs(self) -> Iterable[Data]:
-        return (self._get(),)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Data:
+        return self
 
-    def _chunks(self, start: int, stop: int) -> Iterator[bytes]:
-        yield from self._get().chunks(start, stop)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Data.join, ([self._get()],)
 
 
 class Stream(Data):
     """Bytes that come only from start to end. Asking for a part spools them, so that parts cost one pass in all."""
 
-    __slots__ = ("_cost", "_make", "_sources", "_spooled")
-    _SPOOLING = threading.Lock()
+    __slots__ = ("_make", "_spooled")
 
-    def __init__(
-        self,
-        size: int,
-        make: Callable[[], Iterable[bytes]],
-        sources: Iterable[Data] = (),
-        cost: Access = Access.STREAM,
-    ) -> None:
-        self.size, self._make, self._sources, self._cost = size, make, tuple(sources), cost
-        self._spooled: Data | None = None
+    def __init__(self, size: int, make: Callable[[], Iterable[Bytes]]) -> None:
+        self.size, self._make = size, make
+        self._spooled: list[Data] = []
 
-    def _access(self) -> Access:
-        return max([self._cost, *(source._access() for source in self._sources)])
-
-    def _chunks(self, start: int, stop: int) -> Iterator[bytes]:
-        if self._spooled is None and stop - start == self.size:
+    def buffers(self, start: int, stop: int) -> Iterator[Bytes]:
+        if not self._spooled and stop - start == self.size:
             return self._counted()
         if self.size <= CHUNK:
             return iter([b"".join(self._counted())[start:stop]])
-        with self._SPOOLING:
-            self._spooled = self._spooled or _Later(self.size, lambda: Data.spool(self._counted()))
-        return self._spooled.chunks(start, stop)
+        if not self._spooled:  # of threads that get here together, all use the first one's
+            self._spooled.append(Later(self.size, lambda: Data.spool(map(bytes, self._counted()))))
+        return self._spooled[0].buffers(start, stop)
 
-    def _counted(self) -> Iterator[bytes]:
-        left, last = self.size, b""
+    def access(self) -> Access:
+        return Access.STREAM
+
+    def _counted(self) -> Iterator[Bytes]:
+        left = self.size
+        last: Bytes = b""
         try:
             for chunk in self._make():
                 left -= len(chunk)
@@ -329,71 +413,87 @@ class Stream(Data):
             raise Damaged(f"it is cut short: {self.size - left:,} bytes are there, of {self.size:,}")
         yield last
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (Stream, (self.size, self._make)) if can_pickle(self._make) else super().__reduce__()
 
-class _Checked(Data):
+
+class Checked(Data):
     """Notes the CRC-32 of each range that is read, in any order, and judges once they cover the whole."""
 
-    __slots__ = ("_expected", "_inner", "_seed", "_seen", "_sound", "_what")
+    __slots__ = ("_expected", "_inner", "_is_sound", "_seed", "_seen", "_what")
 
     def __init__(self, inner: Data, expected: int, what: str, seed: int) -> None:
         self._inner, self._expected, self._what, self._seed, self.size = inner, expected, what, seed, inner.size
-        self._seen: dict[int, tuple[int, int]] | None = None if inner.size <= CHUNK else {}
-        self._sound = False
-
-    def _inputs(self) -> Iterable[Data]:
-        return (self._inner,)
-
-    def _judge(self, crc: int | None) -> None:
-        if crc is not None and crc != self._expected:
-            raise Damaged(f"{self._what} does not match its checksum")
-        self._sound |= crc is not None
-
-    def _saw(self, start: int, stop: int, crc: int) -> None:
-        seen = {} if self._seen is None else self._seen
-        seen[start] = stop, crc
-        self._judge(combined(seen, self.size, self._seed))
+        self._seen = None if inner.size <= CHUNK else RangeChecksums(inner.size)  # a small one is always read whole
+        self._is_sound = False
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         if self._seen is not None:
             return super().read(start, stop)
         whole = self._inner.read()
-        if (crc := crc32(whole, self._seed)) != self._expected:
-            self._judge(crc)
-        return whole if stop is None and not start else whole[start : self._bound(start, stop)]
+        self._judge(crc32(whole, self._seed))
+        return whole if stop is None and not start else whole[start : self.checked_stop(start, stop)]
 
-    def _chunks(self, start: int, stop: int) -> Iterator[bytes]:
-        if self._seen is None:
+    def buffers(self, start: int, stop: int) -> Iterator[Bytes]:
+        if self._is_sound and stop - start < self.size:
+            yield from self._inner.buffers(start, stop)
+        elif self._seen is None:
             yield self.read(start, stop)
-            return
-        crc, at = 0, start
-        for chunk in self._inner.chunks(start, stop):
-            crc, at = crc32(chunk, crc), at + len(chunk)
-            if at == stop and not self._sound:
-                self._saw(start, stop, crc)
-            yield chunk
+        else:
+            crc, at = 0, start
+            for chunk in self._inner.buffers(start, stop):
+                crc, at = crc32(chunk, crc), at + len(chunk)
+                if at == stop:
+                    self._saw(start, stop, crc)
+                yield chunk
 
-    def _pour(self, start: int, stop: int, sink: Callable[[bytes], object]) -> int:
-        crc = self._inner._pour(start, stop, sink)  # one pass serves the source's checksum and the copy's
+    def pour(self, start: int, stop: int, sink: Callable[[Bytes], object]) -> int:
+        if self._seen is None:
+            return super().pour(start, stop, sink)
+        crc = self._inner.pour(start, stop, sink)  # one pass serves the source's checksum and the copy's
         self._saw(start, stop, crc)
         return crc
 
-    def _fill(self, start: int, stop: int, out: NDArray[Any]) -> None:
-        self._inner._fill(start, stop, out)
-        self._saw(start, stop, crc32(out.data))
+    def fill(self, start: int, stop: int, out: NDArray[Any]) -> None:
+        if self._seen is None:
+            super().fill(start, stop, out)
+        else:
+            self._inner.fill(start, stop, out)
+            self._saw(start, stop, crc32(out.data))
 
-    def _verify(self) -> None:
-        if not self._sound:
-            self._pour(0, self.size, len)
+    def verify(self) -> None:
+        if self._is_sound:
+            return
+        if self._seen is None:
+            self.read()
+            return
+        for start, stop in self._seen.gaps():
+            self.pour(start, stop, discard)
+        self._judge(self._seen.whole(self._seed))
 
-    def _slice(self, start: int, stop: int) -> Data:
-        def verified() -> Data:
-            self._verify()
-            return self._inner.slice(start, stop)
+    def inputs(self) -> Sequence[Data]:
+        return (self._inner,)
 
-        return _Later(stop - start, verified)
+    def with_inputs(self, inputs: Sequence[Data]) -> Data:
+        return Checked(inputs[0], self._expected, self._what, self._seed)
+
+    def access(self) -> Access:
+        return max(Access.CHECKED, self._inner.access())
+
+    def _saw(self, start: int, stop: int, crc: int) -> None:
+        if self._seen is not None and self._seen.add(start, stop, crc):
+            self._judge(self._seen.whole(self._seed))
+
+    def _judge(self, crc: int | None) -> None:
+        if crc is not None and crc != self._expected:
+            raise Damaged(f"{self._what} does not match its checksum")
+        self._is_sound = self._is_sound or crc is not None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checked, (self._inner, self._expected, self._what, self._seed)
 
 
-class _Raw(io.RawIOBase):
+class _RawFile(io.RawIOBase):
     def __init__(self, data: Data) -> None:
         self._data, self._at = data, 0
 
@@ -403,8 +503,9 @@ class _Raw(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = max(offset + (0, self._at, self._data.size)[whence], 0)
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origin = {io.SEEK_SET: 0, io.SEEK_CUR: self._at, io.SEEK_END: self._data.size}[whence]
+        self._at = max(origin + offset, 0)
         return self._at
 
     def readinto(self, buffer: Any) -> int:

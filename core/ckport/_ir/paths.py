@@ -10,6 +10,11 @@ _TOKENS = re.compile(r"\\[\\/*]|(?:^|(?<=/))\*\*/|/\*\*$|\*\*|.", re.DOTALL)
 _WILDCARDS = {"/": _JOINT, "*": f"[^{_JOINT}]*", "**": ".*", "**/": f"(?:.*{_JOINT})?", "/**": ""}
 
 
+def untyped(path: Path) -> tuple[str, ...]:
+    """What paths have in common that differ only as 0 and "0" do. Many formats make the one of the other."""
+    return tuple(map(str, path))
+
+
 def path_text(path: Path) -> str:
     r"""The parts joined by `/`, with `\` as the escape. The root is the empty string.
 
@@ -51,7 +56,7 @@ class Pattern:
         self._match = re.compile(f"{body}(?:{_JOINT}|\\Z)" if body else "", re.DOTALL).match
 
     def matches(self, path: Path) -> bool:
-        return self._match(_JOINT.join(map(str, path))) is not None
+        return self._match(_JOINT.join(untyped(path))) is not None
 
     def __repr__(self) -> str:
         return f"Pattern({self.text!r})"

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .._errors import Error
-from .._limits import check_limit, limit
-from .._notes import note
+from .errors import Error
+from .limits import check_limit, limit
+from .notes import note
 from .paths import Part, Path, quote_path
-from .tensor import Tensor
+from .tensor import Tensor, has_mask
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,7 @@ class Kind:
     base: Literal["dict", "list", "tuple", "set", "namedtuple", "object"] = "dict"
     name: str = ""  # such as "collections.OrderedDict"
     fields: tuple[str, ...] = ()  # a namedtuple's
-    extra: str = ""  # whatever else the format that read it needs to write it back
+    extra: Any = ""  # whatever else the format that read it needs to write it back: a plain value, or tuples of them
 
     @property
     def is_sequence(self) -> bool:
@@ -56,7 +56,16 @@ class Opaque:
 Value = None | bool | int | float | complex | str | bytes
 Leaf = Tensor | Value | Empty | Opaque
 VALUES = (type(None), bool, int, float, complex, str, bytes)
-_LEAVES = frozenset({Tensor, Empty, Opaque, *VALUES})
+LEAVES = frozenset({Tensor, Empty, Opaque, *VALUES})
+
+
+def describe(leaf: Leaf) -> str:
+    """Text that is equal for equal plain values, and for tensors of equal dtype and shape."""
+    if type(leaf) is Empty:
+        return "an empty container"
+    if type(leaf) is int and leaf.bit_length() > 64:
+        return hex(leaf)  # Python refuses to write a very long one in decimal
+    return str(leaf) if type(leaf) is Tensor else repr(leaf)
 
 
 class Node(dict[Any, Any]):
@@ -77,6 +86,8 @@ def expand_python(value: Any) -> Any:
     """A `Node` or a leaf for the containers and values of Python and NumPy; `NotImplemented` for anything else."""
     numpy = sys.modules.get("numpy")  # if it was never imported, this is no array
     if numpy is not None and isinstance(value, numpy.ndarray | numpy.generic):
+        if has_mask(value):  # as a pickled one opens
+            return Node(DICT, {"data": value.data, "mask": value.mask, "fill": value.fill_value})
         return Tensor.from_array(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         fields = tuple(value._fields)
@@ -114,7 +125,7 @@ class Flattener:
             self._container(value, DICT if cls is dict else value.kind, value.items(), path)
         elif cls is list or cls is tuple:
             self._container(value, LIST if cls is list else TUPLE, enumerate(value), path)
-        elif cls in _LEAVES:
+        elif cls in LEAVES:
             self.leaves[path] = value
         else:
             self.walk(self._expansion(value, path), path)
@@ -128,7 +139,8 @@ class Flattener:
         if result is NotImplemented:
             raise Error(
                 f"{quote_path(path)} is a {_class_name(value)}, which is neither an array, a plain value nor a "
-                "container. Convert it to one, or leave it out."
+                "container",
+                remedy="Convert it to one, or leave it out.",
             )
         if type(value).__module__ != "numpy" or type(value).__name__ == "ndarray":  # a shared scalar is no tie
             self._expanded[id(value)] = value, result
@@ -153,7 +165,7 @@ class Flattener:
         for key, child in items:
             if type(key) is not str and type(key) is not int:
                 key = _as_part(key, value, path, texts := texts or Counter())
-            if type(child) in _LEAVES:
+            if type(child) in LEAVES:
                 leaves[(*path, key)] = child
             else:
                 self.walk(child, (*path, key))

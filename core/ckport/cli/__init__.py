@@ -8,45 +8,26 @@ import signal
 import sys
 import threading
 from collections.abc import Sequence
-from importlib import import_module
 
 from .. import __version__
-from .._errors import Error
-from .._notes import collecting
-from .._plugins.registry import Registry
-from .terminal import tell
+from .._contract.commands import Command
+from .._contract.entries import BUILT_IN, Entry
+from .._contract.registry import Registry
+from .._ir.errors import Error
+from .._ir.notes import Notes, noting
+from .flags import as_flag
 
-#: Each has a module here with `configure(parser)` and `run(arguments, registry)`, imported only when it is used.
-_COMMANDS = {
-    "convert": "write a checkpoint in another format or shape",
-    "inspect": "show what a checkpoint holds",
-    "diff": "compare two checkpoints of any formats",
-    "migrate": "bring every checkpoint in a manifest up to date",
-    "plugins": "list the formats and transforms, or explain one",
-    "new-plugin": "start a plugin package from the template",
+_OWN_COMMANDS = {
+    name: Entry(name=name, target=f"{__name__}.{name}:{name.capitalize()}Command", origin=BUILT_IN, summary=summary)
+    for name, summary in {
+        "convert": "write a checkpoint in another format or shape",
+        "inspect": "show what a checkpoint holds",
+        "diff": "compare two checkpoints of any formats",
+        "plugins": "list the formats and transforms, or explain one",
+    }.items()
 }
 # An index is many small objects that all stay alive, and searching them for cycles took a quarter of the time.
 _OBJECTS_BETWEEN_COLLECTIONS = 500_000
-
-
-def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "ckport",
-        description="Open, reshape and convert machine-learning checkpoints without their framework.",
-        epilog="Exit status: 0 for success, 1 for a difference that was looked for, 2 for an error.",
-    )
-    parser.add_argument("--version", action="version", version=f"ckport {__version__}")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    chosen = next((word for word in words if word in _COMMANDS), None)
-    for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
-        if name == chosen:
-            module = import_module(f".{name.replace('-', '_')}", __name__)
-            module.configure(command)
-            command.set_defaults(run=module.run)
-        command.add_argument("--plugin", action="append", default=[], metavar="FILE.py", help="also load this plugin")
-        command.add_argument("--debug", action="store_true", help="show the traceback of an error")
-    return parser
 
 
 class _Terminated(KeyboardInterrupt):
@@ -62,33 +43,74 @@ def main(words: Sequence[str] | None = None) -> int:
         words = sys.argv[1:]
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)  # nor need they be searched once more at exit
-    arguments = _parser(words).parse_args(words)
+    common = _common_arguments().parse_known_args(words)[0]
     on_main_thread = threading.current_thread() is threading.main_thread()
     previous = signal.signal(signal.SIGTERM, _terminate) if on_main_thread else None
     try:
-        with collecting() as notes:
-            registry = Registry(arguments.plugin)
-            for problem in registry.problems:
-                tell(f"warning: {problem}")
-            status: int = arguments.run(arguments, registry)
-        for text in notes:
-            tell(f"note: {text}")
-        sys.stdout.flush()
-        return status
+        return _run(words, common.plugin)
     except KeyboardInterrupt as interruption:
-        tell("interrupted")
+        Command.tell("interrupted")
         return 128 + (signal.SIGTERM if isinstance(interruption, _Terminated) else signal.SIGINT)
     except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:
-        if arguments.debug:
+        if common.debug:
             import traceback
 
             traceback.print_exc()
-        unexpected = f"unexpected {type(error).__name__}: {error}. Run again with --debug, and report it."
-        tell(*((error.message, *error.details) if isinstance(error, Error) else [unexpected]))
+        if isinstance(error, Error):
+            Command.tell(error.message, *error.details)
+        else:
+            Command.tell(f"unexpected {type(error).__name__}: {error}. Run again with --debug, and report it.")
         return 2
     finally:
         if previous is not None:
             signal.signal(signal.SIGTERM, previous)
+
+
+def _run(words: Sequence[str], plugins: list[str]) -> int:
+    with noting(Notes(as_flag)) as notes:
+        registry = Registry(plugins)
+        for problem in registry.problems:
+            Command.tell(f"warning: {problem}")
+        arguments = _parser(words, registry).parse_args(words)
+        status: int = arguments.run(arguments)
+    for text in notes.texts:
+        Command.tell(f"note: {text}")
+    sys.stdout.flush()
+    return status
+
+
+def _common_arguments() -> argparse.ArgumentParser:
+    """They are parsed first, since a plugin may add the very command."""
+    parser = argparse.ArgumentParser("ckport", add_help=False, allow_abbrev=False)
+    parser.add_argument("--plugin", action="append", default=[], metavar="FILE.py", help="also load this plugin")
+    parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
+    return parser
+
+
+def _parser(words: Sequence[str], registry: Registry) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "ckport",
+        description="Open, reshape and convert machine-learning checkpoints without their framework.",
+        epilog="Exit status: 0 for success, 1 for a difference that was looked for, 2 for an error.",
+    )
+    parser.add_argument("--version", action="version", version=f"ckport {__version__}")
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    commands = {
+        **_OWN_COMMANDS,
+        **{name: each for name, each in registry.commands.items() if name not in _OWN_COMMANDS},
+    }
+    chosen = next((word for word in words if word in commands), None)
+    common = [_common_arguments()]
+    for name, entry in commands.items():
+        about = f"{entry.summary[:1].upper()}{entry.summary[1:]}."
+        subparser = subparsers.add_parser(
+            name, help=entry.summary, description=about, allow_abbrev=False, parents=common
+        )
+        if name == chosen:  # only this one is imported
+            command = entry.load()(registry)
+            command.configure(subparser)
+            subparser.set_defaults(run=command.run)
+    return parser

@@ -5,32 +5,32 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from .._compare.result import Change, Diff
+from .._contract.commands import Command
+from .._engine.comparing.result import Change, Diff
+from .._engine.comparing.sides import diff
 from .._ir.paths import Path, path_text, quote_path
-from .._pipeline.comparing import diff
-from .._plugins.registry import Registry
 from . import options
 from .inspect import plain
-from .terminal import columns, show, show_json
+from .terminal import columns
 
 
-def configure(parser: ArgumentParser) -> None:
-    options.add_source(parser, "A")
-    add = parser.add_argument
-    add("dst", metavar="B", help="the checkpoint to hold it against; -t, --from and --step apply to A alone")
-    add("--dst-option", action="append", default=[], metavar="KEY=VALUE", help="a storage option for its URL")
-    add("--atol", type=float, metavar="X", help="compare numbers, not bits, and allow this absolute error")
-    add("--rtol", type=float, metavar="X", help="likewise, and allow this error relative to B")
+class DiffCommand(Command):
+    def configure(self, parser: ArgumentParser) -> None:
+        options.add_source(parser, "A")
+        add = parser.add_argument
+        add("dst", metavar="B", help="the checkpoint to hold it against; -t, --from and --step apply to A alone")
+        add("--dst-option", action="append", default=[], metavar="KEY=VALUE", help="a storage option for its URL")
+        add("--atol", type=float, metavar="X", help="compare numbers, not bits, and allow this absolute error")
+        add("--rtol", type=float, metavar="X", help="likewise, and allow this error relative to B")
 
-
-def run(arguments: Namespace, registry: Registry) -> int:
-    other = options.place(arguments.dst, arguments.dst_option, registry)
-    found = diff(options.reading(arguments, registry), other, arguments.atol, arguments.rtol)
-    if arguments.json:
-        show_json(_as_json(found))
-    else:
-        show([*columns(list(_rows(found))), _summary(found)])
-    return 1 if found else 0
+    def run(self, arguments: Namespace) -> int:
+        other = options.place(arguments.dst, arguments.dst_option, self.registry)
+        found = diff(options.request(arguments, self.registry), other, arguments.atol, arguments.rtol)
+        if arguments.json:
+            self.show_json(_as_json(found))
+        else:
+            self.show([*columns(list(_rows(found))), _summary(found)])
+        return 1 if found else 0
 
 
 def _name(path: Path) -> str:

@@ -2,47 +2,50 @@
 
 import math
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
 from typing import Any
 
-from .._compare.reading import is_number, measure, sha256
-from .._errors import explaining
+from .._contract.commands import Command
+from .._engine.comparing.measuring import is_number, measure, sha256
+from .._engine.inputs import Opened
+from .._io.scheduler import Scheduler
 from .._ir.checkpoint import Checkpoint, naming_tensors
+from .._ir.errors import explaining
 from .._ir.tensor import Tensor
 from .._ir.tree import Empty, Opaque
-from .._pipeline.opening import Opened
-from .._plugins.registry import Registry
 from . import options
 from .outline import outline
-from .terminal import counted, show, show_json, size
+from .terminal import counted, size
 
 
-def configure(parser: ArgumentParser) -> None:
-    options.add_source(parser)
-    parser.add_argument("--hash", action="store_true", help="add each tensor's SHA-256")
-    parser.add_argument("--stats", action="store_true", help="add min, max, mean, and the NaN and infinity counts")
-    parser.add_argument("--all", action="store_true", help="do not fold repeats")
+class InspectCommand(Command):
+    def configure(self, parser: ArgumentParser) -> None:
+        options.add_source(parser)
+        parser.add_argument("--hash", action="store_true", help="add each tensor's SHA-256")
+        parser.add_argument("--stats", action="store_true", help="add min, max, mean, and the NaN and infinity counts")
+        parser.add_argument("--all", action="store_true", help="do not fold repeats")
 
-
-def run(arguments: Namespace, registry: Registry) -> int:
-    reading = options.reading(arguments, registry)
-    with reading.context() as context:
-        opened, ckpt = reading.open(context)
-        with explaining("read", opened.location), naming_tensors(ckpt):
+    def run(self, arguments: Namespace) -> int:
+        request = options.request(arguments, self.registry)
+        with request.start().running() as operation:
+            opened, ckpt = request.open(operation)
             measured = ckpt.tensors.values() if arguments.hash or arguments.stats else ()
-            facts = measure(measured, lambda tensor: _facts(tensor, arguments))
-            context._check_unchanged()
-    if arguments.json:
-        show_json(_as_json(opened, ckpt, facts))
-    else:
-        remarks = {tensor: _remark(each) for tensor, each in facts.items()}
-        show([*_heading(opened, ckpt), *outline(ckpt, remarks, fold=not arguments.all), _totals(ckpt)])
-    return 0
+            with explaining("read", opened.location):
+                with naming_tensors(ckpt), Scheduler(memory=operation.memory) as scheduler:
+                    facts = measure(measured, lambda tensor: _facts(tensor, arguments), scheduler)
+                operation.check_unchanged()
+        if arguments.json:
+            self.show_json(_as_json(opened, ckpt, facts))
+        else:
+            remarks = {tensor: _remark(each) for tensor, each in facts.items()}
+            self.show([*_heading(opened, ckpt), *outline(ckpt, remarks, fold=not arguments.all), _totals(ckpt)])
+        return 0
 
 
 def _facts(tensor: Tensor, arguments: Namespace) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     if arguments.stats and is_number(tensor.dtype):
-        from .._compare.elements import statistics
+        from .._engine.comparing.elements import statistics
 
         facts |= statistics(tensor)
     if arguments.hash:
@@ -77,7 +80,8 @@ def _heading(opened: Opened, ckpt: Checkpoint) -> list[str]:
 def _totals(ckpt: Checkpoint) -> str:
     distinct = set(ckpt.tensors.values())
     elements = sum(math.prod(tensor.shape) for tensor in distinct)
-    tied = f" ({len(ckpt.tensors) - len(distinct):,} tied)" * (len(distinct) < len(ckpt.tensors))
+    twins = len(ckpt.tensors) - len(distinct)
+    tied = f" ({twins:,} tied)" if twins else ""
     total = size(sum(tensor.nbytes for tensor in distinct))
     return f"{counted(len(ckpt.tensors), 'tensor')}{tied}, {counted(elements, 'element')}, {total}"
 
@@ -102,6 +106,7 @@ def _as_json(opened: Opened, ckpt: Checkpoint, facts: dict[Tensor, dict[str, Any
         "steps": _steps(opened),
         "details": dict(metadata.details),
         "attributes": dict(metadata.attributes),
+        "properties": plain(metadata.properties),
         "companions": list(metadata.companions),
         **found,
     }
@@ -111,6 +116,12 @@ def plain(value: Any) -> Any:
     """A value as JSON can hold it."""
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
+    if isinstance(value, Tensor):
+        return plain(value.numpy().tolist())
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
     if isinstance(value, complex):
         return {"real": plain(value.real), "imag": plain(value.imag)}
     if isinstance(value, int) and value.bit_length() > 4096:

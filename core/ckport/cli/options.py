@@ -2,12 +2,11 @@
 
 import json
 from argparse import ArgumentParser, Namespace
-from typing import Any
 
-from .._errors import Error, explaining
-from .._pipeline.converting import Reading
-from .._plugins.registry import Registry
-from .._storage.location import Location, Place
+from .._contract.registry import Registry
+from .._engine.request import Request
+from .._io.location import Location, Place
+from .._ir.errors import Error, explaining
 
 
 def add_source(parser: ArgumentParser, name: str = "SRC", steps: str = "N|latest|best") -> None:
@@ -20,13 +19,12 @@ def add_source(parser: ArgumentParser, name: str = "SRC", steps: str = "N|latest
     add("--json", action="store_true", help="print one JSON object")
 
 
-def reading(arguments: Namespace, registry: Registry, like: Any = None) -> Reading:
-    return Reading(
+def request(arguments: Namespace, registry: Registry) -> Request:
+    return Request(
         src=place(arguments.src, arguments.src_option, registry),
         format=arguments.src_format,
         step=arguments.step,
         transforms=arguments.transform,
-        like=like,
         registry=registry,
     )
 

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from .._ir.checkpoint import Checkpoint
 from .._ir.tensor import Tensor
-from .._ir.tree import Node, Opaque
-from .._pipeline.verifying import describe
+from .._ir.tree import Node, Opaque, describe
 from .terminal import columns, size
 
 _REPEATS = 4  # fewer than this are shown in full

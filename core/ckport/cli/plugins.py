@@ -5,54 +5,66 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from .._errors import Error, suggest
-from .._pipeline.transforming import transform_options
-from .._plugins.calling import read_options, write_options
-from .._plugins.registry import Entry, FormatEntry, Registry, Table
-from .._plugins.specs import usage
-from .terminal import columns, show
+from .._contract.bound import read_options, write_options
+from .._contract.commands import Command
+from .._contract.entries import Entry, FormatEntry, Table
+from .._contract.registry import Registry
+from .._contract.specs import usage
+from .._engine.transforming import transform_options
+from .._ir.errors import Error
+from .._ir.matching import suggest
+from .terminal import columns
 
 
-def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("name", nargs="?", metavar="NAME", help="show this one's options and an example")
+class PluginsCommand(Command):
+    def configure(self, parser: ArgumentParser) -> None:
+        parser.add_argument("name", nargs="?", metavar="NAME", help="show this one's options and an example")
 
-
-def run(arguments: Namespace, registry: Registry) -> int:
-    show(_listing(registry) if arguments.name is None else _explanation(arguments.name, registry))
-    return 0
+    def run(self, arguments: Namespace) -> int:
+        self.show(_listing(self.registry) if arguments.name is None else _explanation(arguments.name, self.registry))
+        return 0
 
 
 def _listing(registry: Registry) -> Iterator[str]:
-    tables: list[Table[Any]] = [registry.formats, registry.transforms, registry.frameworks, registry.filesystems]
-    for table in filter(None, tables):
+    tables: list[Table[Any]] = [registry.formats, registry.transforms, registry.frameworks, registry.stores]
+    for table in filter(None, [*tables, registry.filesystems, registry.commands]):
         yield f"{table.what.capitalize()}s"
-        yield from columns([(f"  {name}", *_facts(table[name])) for name in sorted(table)])
+        yield from columns([(f"  {name}", *_facts(table[name], registry)) for name in sorted(table)])
         yield ""
     yield "`ckport plugins NAME` shows options and an example."
 
 
-def _facts(entry: Entry) -> list[str]:
+def _facts(entry: Entry, registry: Registry) -> list[str]:
     abilities = ["read, write" if entry.writes else "read"] if isinstance(entry, FormatEntry) else []
-    lack = entry.missing()
-    return [
-        entry.origin,
-        *abilities,
-        "unavailable" if lack else "ready",
-        f"{entry.summary} ({lack})" if lack else entry.summary,
-    ]
+    if lack := entry.missing():
+        return [entry.origin, *abilities, "unavailable", f"{entry.summary} ({lack})"]
+    if faults := _faults(entry, registry):
+        return [entry.origin, *abilities, "faulty", " ".join(faults)]
+    return [entry.origin, *abilities, "ready", entry.summary]
+
+
+def _faults(entry: Entry, registry: Registry) -> list[str]:
+    """Another's format is imported to see. The built-in ones are checked by their tests."""
+    if not isinstance(entry, FormatEntry) or entry.is_built_in:
+        return []
+    try:
+        return list(registry.faults(entry, load=True))
+    except Error as error:
+        return [error.message]
 
 
 def _explanation(name: str, registry: Registry) -> Iterator[str]:
     if name not in registry.formats and name not in registry.transforms:
         raise Error(
-            f"there is no format or transform '{name}'. {suggest(name, [*registry.formats, *registry.transforms])}"
+            f"there is no format or transform '{name}'", remedy=suggest(name, [*registry.formats, *registry.transforms])
         )
     if name in registry.formats:
         entry = registry.formats[name]
         yield f"--from '{usage(name, read_options(entry).values())}'"
         if entry.writes:
             yield f"--to '{usage(name, write_options(entry).values())}'"
-        yield from [f"Suffixes: {' '.join(entry.suffixes)}"] * bool(entry.suffixes)
+        if entry.suffixes:
+            yield f"Suffixes: {' '.join(entry.suffixes)}"
         yield from _about(entry)
     if name in registry.transforms:
         yield f"-t '{usage(name, transform_options(registry.transforms[name]).values())}'"

@@ -1,36 +1,16 @@
-"""Output for people. Whatever came from a file is escaped on its way here."""
+"""Output for people."""
 
-import json
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, TextIO
+from typing import Any
 
-from .._errors import printable
-from .._pipeline.writing import Progress
+from .._io.output import Advance, ignore_progress
+from .._ir.text import printable
 
-_LISTED = 200  # removed files
 _PATIENCE = 0.5  # seconds before a bar appears; a shorter job does not even import it
-
-
-def _write(stream: TextIO, lines: Iterable[str]) -> None:
-    encoding = stream.encoding or "utf-8"
-    stream.write(
-        "".join(f"{printable(line)}\n" for line in lines).encode(encoding, "backslashreplace").decode(encoding)
-    )
-
-
-def show(lines: Iterable[str]) -> None:
-    _write(sys.stdout, lines)
-
-
-def show_json(value: Any) -> None:
-    print(json.dumps(value, allow_nan=False))
-
-
-def tell(message: str, *details: str) -> None:
-    _write(sys.stderr, [f"ckport: {message}", *(f"  {line}" for line in details)])
 
 
 def size(count: float) -> str:
@@ -46,16 +26,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else plural}"
 
 
-def removals(replaced: Sequence[str], pruned: Sequence[str], dry_run: bool) -> Iterator[str]:
-    """A line for each file that went, or would."""
-    verbs = ("Would replace", "Would prune") if dry_run else ("Replaced", "Pruned")
-    for verb, names in zip(verbs, (replaced, pruned), strict=True):
-        yield from (f"{verb} {name}" for name in names[:_LISTED])
-        if rest := names[_LISTED:]:
-            yield f"{verb} {len(rest):,} more, from {rest[0]} to {rest[-1]}, which --json lists"
-
-
-def columns(rows: list[tuple[str, ...]]) -> list[str]:
+def columns(rows: Sequence[tuple[str, ...]]) -> list[str]:
     """Rows with their cells aligned. A very wide cell does not widen its column."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [
@@ -66,32 +37,33 @@ def columns(rows: list[tuple[str, ...]]) -> list[str]:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Progress]:
+def progress_bar() -> Iterator[Callable[[str, int], Advance]]:
     """A bar on a terminal, and nothing in a pipe."""
-    if not sys.stderr.isatty():
-        yield lambda phase, total: int
-        return
-    import threading
-
-    started, lock, bar = time.monotonic(), threading.Lock(), list[Any]()
-
-    def begin(phase: str, total: int) -> Callable[[int], None]:
-        done = 0
-
-        def advance(count: int) -> None:
-            nonlocal done
-            with lock:
-                done += count
-                if not bar and time.monotonic() - started > _PATIENCE:
-                    bar.append(stack.enter_context(_rich_bar()))
-                    bar.append(bar[0].add_task(phase))
-                if bar:
-                    bar[0].update(bar[1], description=phase, total=total, completed=done)
-
-        return advance
-
     with ExitStack() as stack:
-        yield begin
+        yield _Bar(stack).begin
+
+
+class _Bar:
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack, self._lock = stack, threading.Lock()
+        self._due = time.monotonic() + _PATIENCE
+        self._bar: Any = None
+        self._phase, self._total, self._done = "", 0, 0
+
+    def begin(self, phase: str, total: int) -> Advance:
+        self._phase, self._total, self._done = phase, total, 0
+        return self._advance if sys.stderr.isatty() else ignore_progress
+
+    def _advance(self, count: int) -> None:
+        with self._lock:
+            self._done += count
+            if self._bar is None and time.monotonic() > self._due:
+                self._bar = self._stack.enter_context(_rich_bar())
+                self._bar.add_task(self._phase)
+            if self._bar is not None:
+                self._bar.update(
+                    self._bar.task_ids[0], description=self._phase, total=self._total, completed=self._done
+                )
 
 
 def _rich_bar() -> Any:

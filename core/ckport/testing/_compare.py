@@ -3,8 +3,7 @@
 from .._ir.checkpoint import Checkpoint
 from .._ir.paths import Path, quote_path
 from .._ir.tensor import Tensor
-from .._ir.tree import Empty
-from .._pipeline.verifying import describe
+from .._ir.tree import Empty, describe
 
 
 def difference(found: Checkpoint, wanted: Checkpoint, *, structure: bool = True) -> str | None:

@@ -1,5 +1,6 @@
 """What every format must do."""
 
+import dataclasses
 import math
 import os
 import random
@@ -8,6 +9,7 @@ import tempfile
 import tracemalloc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -18,20 +20,23 @@ from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
 from .. import _api as api
-from .._errors import Error
+from .._contract.entries import FormatEntry
+from .._contract.registry import Registry
+from .._contract.stores import Stat
+from .._engine.context import start_operation
+from .._engine.reading import sniffing
+from .._engine.report import Report
+from .._engine.writing.lowering import lower
+from .._engine.writing.verifying import by_stored_name
+from .._io.local import LocalStore
+from .._io.location import Location, located
+from .._io.storage import Connection, Storage
+from .._io.view import View
 from .._ir.checkpoint import Checkpoint
 from .._ir.data import Data
+from .._ir.errors import Error
+from .._ir.notes import Notes, collecting
 from .._ir.tensor import Tensor
-from .._notes import collecting
-from .._pipeline import sniffing
-from .._pipeline.context import Context
-from .._pipeline.lowering import lower
-from .._pipeline.report import Report
-from .._plugins.calling import holds_of
-from .._plugins.registry import FormatEntry, Registry
-from .._storage.local import LocalStore
-from .._storage.location import Location, Visit
-from .._storage.store import Stat
 from ._compare import difference
 from ._strategies import checkpoints
 
@@ -61,7 +66,7 @@ class _CountingStore(LocalStore):
         store, file = self, super().open(path, stat)
 
         class Counting:
-            stride, reach, close = file.stride, 0, staticmethod(file.close)
+            stride, close = file.stride, staticmethod(file.close)
 
             def pread(self, offset: int, size: int) -> bytes:
                 store.count += size
@@ -81,6 +86,8 @@ class FormatContract:
     plugins: Sequence[object] = ()
     #: Whether opening leaves tensors in the file. It cannot where the whole file is compressed.
     lazy = True
+    #: Whether a file says how many tensors it has. If not, one that is cut between two passes for a whole one.
+    counts_tensors = True
 
     def shape(self, tree: dict[Any, Any]) -> Any:
         """Put a generated tree inside the one that the format needs, if it holds only a certain kind."""
@@ -88,7 +95,7 @@ class FormatContract:
 
     def checkpoints(self) -> st.SearchStrategy[Checkpoint]:
         """The trees to try: by default, any whose tensors the format's `holds` allows."""
-        return checkpoints(holds_of(self._entry))
+        return checkpoints(self._entry.checked.holds)
 
     def write(self, ckpt: Checkpoint, target: str) -> Report | None:
         return api.save(ckpt, target, format=f"{self.format} {self.options}", registry=self._registry)
@@ -100,7 +107,7 @@ class FormatContract:
             ckpt = Checkpoint.from_tree(self.shape(generated.to_nodes()))
             with collecting():
                 try:
-                    native = lower(ckpt, holds_of(self._entry), self.format, {})
+                    native = lower(ckpt, self._entry.checked.holds, self.format, {})
                 except Error:  # names that clash, which the core refuses for any format
                     assume(False)
             target, report = self._written(ckpt, tempfile.mkdtemp(dir=tmp_path))
@@ -127,28 +134,30 @@ class FormatContract:
         (tmp_path / "hollow").mkdir()
         for other in self._registry.formats.values():
             if other.writes and other.suffixes and other.refines is None and other is not self._entry:
-                try:
-                    api.save(
-                        {"w": _floats(3, 2)}, tmp_path / f"{other.name}{other.suffixes[0]}", registry=self._registry
-                    )
-                except Error:
-                    continue  # it holds another kind of tree
+                place = tmp_path / f"{other.name}{other.suffixes[0]}"
+                for tree in ({"w": _floats(3, 2)}, _floats(3, 2)):  # some hold only a bare tensor
+                    with suppress(Error):
+                        api.save(tree, place, format=other.name, registry=self._registry)
+        operation = start_operation(self._registry, Notes())
         for place in sorted(tmp_path.iterdir()):
             if self._entry.refines is None:
-                claimed = sniffing.claims(self._entry, Location(place), Context(self._registry))
+                is_claimed = sniffing.claims(self._entry, Location(place), operation)
             else:
-                claimed = (
-                    place.suffix not in ("", ".txt")
-                    and api.open(place, registry=self._registry).metadata.format == self.format
-                )
-            assert not claimed, f"it claims {place.name}, which is not its own. Give it a `magic`, or narrow `sniff`."
+                is_claimed = place.suffix not in ("", ".txt") and self._format_of(place) == self.format
+            assert not is_claimed, (
+                f"it claims {place.name}, which is not its own. Give it a `magic`, or narrow `sniff`."
+            )
+
+    def test_has_no_misspelt_method(self) -> None:
+        faults = list(self._registry.faults(self._entry, load=True))
+        assert not faults, faults[0]
 
     def test_opens_without_reading_tensors(self, tmp_path: Path) -> None:
         if not self.lazy:
             pytest.skip("the format is not lazy")
         target, _ = self._written(self._example(rows=2048), tmp_path)
-        place, store = Location(target), _CountingStore()
-        place._visit = Visit(store)
+        store = _CountingStore()
+        place = located(View(Storage(), Connection(store)), Location(target).address)
         api.open(place, format=self.format, registry=self._registry)
         assert store.count < 1 << 19, (
             f"opening read {store.count:,} bytes, though headers are few. Make each tensor with `Tensor.from_range`."
@@ -206,7 +215,7 @@ class FormatContract:
                 found = self._stream(target)
         except Error:
             return
-        assert any(notes.values()) or (len(found.tensors) > count and _size(found) > size), (
+        assert notes.losses or (len(found.tensors) > count and _size(found) > size), (
             f"with a second checkpoint at the end of {file.name}, one of the two is left out and nothing says so. "
             "Call `ckport.note(..., loss=True)` for bytes that you do not read, or raise `ckport.Damaged`."
         )
@@ -230,7 +239,7 @@ class FormatContract:
         cut = shutil.copytree(tmp_path / "whole", tmp_path / "cut")
         for file in _files(cut):
             content = file.read_bytes()
-            for length in sorted({len(content) * n // 12 for n in range(12)} | {max(len(content) - 1, 0)}):
+            for length in _cuts(content, whole, self.counts_tensors):
                 file.write_bytes(content[:length])
                 problem = self._silent_difference(cut / os.path.basename(target), whole)
                 assert problem is None, (
@@ -303,6 +312,9 @@ class FormatContract:
         with warnings.catch_warnings(action="ignore"):
             return api.open(target, format=self.format, registry=self._registry)
 
+    def _format_of(self, place: Path) -> str | None:
+        return api.open(place, registry=self._registry).metadata.format
+
     def _stream(self, target: str) -> Checkpoint:
         """Open a checkpoint, and read each of its tensors to the end."""
         ckpt = self._open(target)
@@ -318,18 +330,24 @@ class FormatContract:
                 problem = difference(self._open(str(target)), whole, structure=False)
         except Error:
             return None
-        return None if any(notes.values()) else problem
+        return None if notes.losses else problem
 
     def _difference_as_stored(self, found: Checkpoint, ckpt: Checkpoint, native: Checkpoint) -> str | None:
         """Where the format had to change the tree, it must give the changed one, or the original."""
-        sep = holds_of(self._entry).sep
+        holds = dataclasses.replace(self._entry.checked.holds, int_keys=False)
 
         def named(each: Checkpoint) -> Checkpoint:
-            return each.map_paths(
-                lambda path: tuple(map(str, path)) if sep is None or not path else (sep.join(map(str, path)),)
-            )
+            return Checkpoint(by_stored_name(each, holds))
 
         return difference(found, ckpt, structure=False) and difference(named(found), named(native), structure=False)
+
+
+def _cuts(content: bytes, whole: Checkpoint, between_tensors: bool) -> list[int]:
+    """Lengths to cut a file to: some anywhere, and those at which one tensor's record may end."""
+    starts = {content.find(tensor.data.read()): tensor.nbytes for tensor in whole.tensors.values()}
+    ends = {start + size for start, size in starts.items() if start >= 0}
+    anywhere = {len(content) * n // 12 for n in range(12)} | {max(len(content) - 1, 0)}
+    return sorted(anywhere | ends if between_tensors else anywhere - ends)
 
 
 def _size(ckpt: Checkpoint) -> int:

@@ -6,11 +6,11 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from .. import dtypes as known
+from .._contract.formats import Holds
+from .._ir import dtypes as known
 from .._ir.checkpoint import Checkpoint
 from .._ir.data import Data
 from .._ir.tensor import Tensor
-from .._plugins.contract import Holds
 
 _DTYPES = sorted(known.STANDARD | known.EXTENDED)
 _VALUES = st.none() | st.booleans() | st.integers() | st.floats() | st.complex_numbers() | st.text() | st.binary()

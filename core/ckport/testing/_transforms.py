@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from .._contract.registry import Registry
+from .._engine import like, transforming
+from .._engine.context import start_operation
 from .._ir.checkpoint import Checkpoint
 from .._ir.data import Data
+from .._ir.notes import Notes, collecting
 from .._ir.paths import Path, Pattern, quote_path
 from .._ir.tensor import Tensor
-from .._notes import collecting
-from .._pipeline import like, transforming
-from .._pipeline.context import Context
-from .._plugins.registry import Registry
 from ._compare import difference
 
 
@@ -68,7 +68,7 @@ class TransformContract:
         return ckpt.map_tensors(lambda t: Tensor(t.dtype, t.shape, Data.stream(t.nbytes, partial(chunks, t)))), read
 
     def _apply(self, ckpt: Checkpoint) -> Checkpoint:
-        context = Context(Registry(self.plugins))
-        context.like = like.template(self.template(), context)
+        operation = start_operation(Registry(self.plugins), Notes())
+        operation.like = like.template(self.template(), operation)
         with collecting():
-            return transforming.apply(ckpt, [self.transform], "the example", context)
+            return transforming.apply(ckpt, [self.transform], "the example", operation)

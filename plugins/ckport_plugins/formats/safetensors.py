@@ -147,7 +147,7 @@ def _write_file(ckpt: Checkpoint, target: Location, instead_of: Location | None)
             "data_offsets": (end, end + tensor.nbytes),
         }
         end += tensor.nbytes
-    attributes = dict(ckpt.metadata.attributes)
+    attributes = {**ckpt.metadata.attributes, **ckpt.metadata.aliases}
     if ckpt.metadata.record is not None:
         attributes[_RECORD] = ckpt.metadata.record
     is_for_hub = is_hub_file(target.name)

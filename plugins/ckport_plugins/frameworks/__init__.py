@@ -10,11 +10,7 @@ def ckport_register(registry: ckport.Registry) -> None:
         ("torch", "Torch", "tensors, parameters and state_dicts"),
         ("tensorflow", "TensorFlow", "tensors and variables"),
     ):
-        registry.add_framework(name, f"{__name__}.{name}:{bridge}", modules=[name], summary=summary, extra=name)
-    registry.add_filesystem(
-        "gfile",
-        "ckport_plugins.frameworks.gfile:GFileSystem",
-        summary="tf.io.gfile, for gfile+SCHEME:// and the schemes that only it knows",
-        requires=["tensorflow"],
-        extra="tensorflow",
-    )
+        boxes = ["value"] if name == "jax" else []  # nnx.Param and its kin
+        registry.add_framework(
+            name, f"{__name__}.{name}:{bridge}", modules=[name], summary=summary, extra=name, boxes=boxes
+        )

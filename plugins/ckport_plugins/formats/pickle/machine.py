@@ -41,8 +41,9 @@ class Machine:
 
     def load(self) -> Unpickled:
         self._stack, self._marks, self._memo, self.records = [], [], {}, []
+        rarer = self._rarer_opcodes()
         for batch in count(1):
-            if self._run():
+            if self._run(rarer):
                 break
             # A tensor takes about 40 opcodes and 12 places in the memo.
             counts = len(self._stack), len(self._marks), self._members, len(self._memo) // 3, batch << 12
@@ -51,7 +52,7 @@ class Machine:
             raise self._broken("it ends in the middle of an object")
         return Unpickled(self._stack.pop(), self.records, self._structure, self.data, self.file.tell())
 
-    def _run(self) -> bool:
+    def _run(self, rarer: dict[bytes, Callable[[], object]]) -> bool:
         """A batch of opcodes, the most common ones inline. True at STOP.
 
         An opcode whose operands are not on the stack matches no branch but the last.
@@ -88,13 +89,61 @@ class Machine:
                 push(self._string(*_STRINGS[code]))
             elif code == b".":
                 return True
-            elif code in _OTHERS:
-                _OTHERS[code](self)
+            elif code in rarer:
+                rarer[code]()
             elif not code:
                 raise CutShort
             else:
                 raise self._broken(f"{code!r} is no opcode, or lacks its operands")
         return False
+
+    def _rarer_opcodes(self) -> dict[bytes, Callable[[], object]]:
+        push = self._stack.append
+        return {
+            b"\x80": lambda: self._take(1),  # PROTO
+            b"\x95": lambda: self._take(8),  # FRAME
+            b"0": self._pop,
+            b"1": self._marked,  # POP_MARK
+            b"2": lambda: push(self._top()),  # DUP
+            b"I": lambda: push(self._decimal()),
+            b"L": lambda: push(self._decimal()),
+            b"M": lambda: push(int.from_bytes(self.file.read(2), "little")),
+            b"J": lambda: push(self._number(4, signed=True)),
+            b"\x8a": lambda: push(self._big_int(1)),
+            b"\x8b": lambda: push(self._big_int(4)),
+            b"F": lambda: push(self._decimal(float)),
+            b"G": lambda: push(struct.unpack(">d", self._take(8))[0]),
+            b"S": self._quoted,
+            b"V": lambda: push(_escaped(self._line())),
+            b"\x87": lambda: push(tuple(self._last(3))),
+            b"]": lambda: push([]),
+            b"l": lambda: push(self._marked()),
+            b"a": lambda: self._append(self._last(1)),
+            b"e": lambda: self._append(self._marked()),
+            b"}": lambda: push({}),
+            b"d": self._dict,
+            b"s": lambda: self._set(self._last(2)),
+            b"u": lambda: self._set(self._marked()),
+            b"\x8f": lambda: push(Record("builtins.set", ())),  # a record, so that nothing in it is ever hashed
+            b"\x90": lambda: self._append(self._marked()),
+            b"\x91": lambda: push(Record("builtins.frozenset", (self._marked(),))),
+            b"p": lambda: self._memorize(self._decimal()),
+            b"q": lambda: self._memorize(self._number(1)),
+            b"g": lambda: push(self._recall(self._decimal())),
+            b"c": lambda: push(self._global(self._line(), self._line())),
+            b"\x93": lambda: push(self._global(*self._last(2))),
+            b"\x82": lambda: push(Global(f"extension.{self._number(1)}")),
+            b"\x83": lambda: push(Global(f"extension.{self._number(2)}")),
+            b"\x84": lambda: push(Global(f"extension.{self._number(4)}")),
+            b"i": self._instance,
+            b"o": self._object,
+            b"\x92": self._new_with_keywords,
+            b"b": self._build,
+            b"P": lambda: self._load_persistent(decoded(self._line(), "utf-8")),
+            b"Q": lambda: self._load_persistent(*self._last(1)),
+            b"\x97": self._out_of_band,
+            b"\x98": lambda: None,  # READONLY_BUFFER
+        }
 
     def _broken(self, why: str) -> Damaged:
         """The error for an opcode that makes no sense. At the end of the file, the likely cause is a cut."""
@@ -115,6 +164,9 @@ class Machine:
         del self._stack[-count:]
         return items
 
+    def _memorize(self, index: int) -> None:
+        self._memo[index] = self._top()
+
     def _recall(self, index: int) -> Any:
         if index not in self._memo:
             raise self._broken("it refers to an object that it has not made")
@@ -131,6 +183,11 @@ class Machine:
 
     def _number(self, width: int, *, signed: bool = False) -> int:
         return int.from_bytes(self._take(width), "little", signed=signed)
+
+    def _big_int(self, width: int) -> int:
+        size = self._number(width)
+        check_limit("header", size, "bytes in one number")
+        return self._number(size, signed=True)
 
     def _line(self) -> bytes:
         line = self.file.readline(limit("header") + 1)
@@ -262,16 +319,6 @@ def _escaped(line: bytes) -> Any:
     return text if len(text) < 1 << 16 else Payload(Data.spool([text.encode("utf-8", "surrogatepass")]), "text")
 
 
-def _pushing(make: Callable[[Machine], Any]) -> Callable[[Machine], None]:
-    return lambda m: m._stack.append(make(m))
-
-
-def _big_int(m: Machine, width: int) -> int:
-    size = m._number(width)
-    check_limit("header", size, "bytes in one number")
-    return m._number(size, signed=True)
-
-
 _CONSTANTS = {b"N": None, b"\x88": True, b"\x89": False, b")": ()}
 _STRINGS: dict[bytes, tuple[int, Literal["bytes", "text", "either"]]] = {
     b"\x8c": (1, "text"),
@@ -283,49 +330,4 @@ _STRINGS: dict[bytes, tuple[int, Literal["bytes", "text", "either"]]] = {
     b"\x96": (8, "bytes"),
     b"U": (1, "either"),
     b"T": (4, "either"),
-}
-_OTHERS: dict[bytes, Callable[[Machine], object]] = {
-    b"\x80": lambda m: m._take(1),  # PROTO
-    b"\x95": lambda m: m._take(8),  # FRAME
-    b"0": Machine._pop,
-    b"1": Machine._marked,  # POP_MARK
-    b"2": _pushing(Machine._top),  # DUP
-    b"I": _pushing(Machine._decimal),
-    b"L": _pushing(Machine._decimal),
-    b"M": lambda m: m._stack.append(int.from_bytes(m.file.read(2), "little")),
-    b"J": _pushing(lambda m: m._number(4, signed=True)),
-    b"\x8a": _pushing(lambda m: _big_int(m, 1)),
-    b"\x8b": _pushing(lambda m: _big_int(m, 4)),
-    b"F": _pushing(lambda m: m._decimal(float)),
-    b"G": _pushing(lambda m: struct.unpack(">d", m._take(8))[0]),
-    b"S": Machine._quoted,
-    b"V": _pushing(lambda m: _escaped(m._line())),
-    b"\x87": lambda m: m._stack.append(tuple(m._last(3))),
-    b"]": _pushing(lambda m: []),
-    b"l": _pushing(Machine._marked),
-    b"a": lambda m: m._append(m._last(1)),
-    b"e": lambda m: m._append(m._marked()),
-    b"}": _pushing(lambda m: {}),
-    b"d": Machine._dict,
-    b"s": lambda m: m._set(m._last(2)),
-    b"u": lambda m: m._set(m._marked()),
-    b"\x8f": _pushing(lambda m: Record("builtins.set", ())),  # a record, so that nothing in it is ever hashed
-    b"\x90": lambda m: m._append(m._marked()),
-    b"\x91": _pushing(lambda m: Record("builtins.frozenset", (m._marked(),))),
-    b"p": lambda m: m._memo.__setitem__(m._decimal(), m._top()),
-    b"q": lambda m: m._memo.__setitem__(m._number(1), m._top()),
-    b"g": _pushing(lambda m: m._recall(m._decimal())),
-    b"c": _pushing(lambda m: m._global(m._line(), m._line())),
-    b"\x93": _pushing(lambda m: m._global(*m._last(2))),
-    b"\x82": _pushing(lambda m: Global(f"extension.{m._number(1)}")),
-    b"\x83": _pushing(lambda m: Global(f"extension.{m._number(2)}")),
-    b"\x84": _pushing(lambda m: Global(f"extension.{m._number(4)}")),
-    b"i": Machine._instance,
-    b"o": Machine._object,
-    b"\x92": Machine._new_with_keywords,
-    b"b": Machine._build,
-    b"P": lambda m: m._load_persistent(decoded(m._line(), "utf-8")),
-    b"Q": lambda m: m._load_persistent(*m._last(1)),
-    b"\x97": Machine._out_of_band,
-    b"\x98": lambda m: None,  # READONLY_BUFFER
 }

@@ -6,8 +6,8 @@ from ..hub import BIN, Hub
 from ..pickle import to_checkpoint
 from ..zip import Archive, first_name
 from .archive import read_archive, root_of, write_archive
+from .storages import STORAGES
 from .stream import MAGIC, load_stream
-from .tensors import STORAGES
 
 __all__ = ["Torch", "read_torch", "write_torch"]
 

@@ -11,7 +11,7 @@ from ..leftovers import listing, with_tail
 from ..pickle import Machine, Pickler, Record, Unpickled, plain, to_checkpoint
 from ..zip import Archive, ArchiveWriter
 from .modules import script_state_dict
-from .tensors import STORAGES, Storage
+from .storages import STORAGES, Storage
 
 _RECORD = "ckport.json"  # torch reads only the members that it asks for
 #: Facts about the archive, and a script's code, with the example that it was traced on.

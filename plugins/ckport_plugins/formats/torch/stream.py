@@ -11,7 +11,7 @@ from typing import Any
 from ckport import Damaged, Data, Error, dtypes
 
 from ..pickle import Machine, Record, Unpickled, bytes_of, is_count, malformed, plain
-from .tensors import Storage
+from .storages import Storage
 
 MAGIC = re.compile(rb"\x80.(\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19|L119547037146038801333356L", re.DOTALL)
 

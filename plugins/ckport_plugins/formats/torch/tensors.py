@@ -1,73 +1,14 @@
-"""The records that torch's tensors leave in a pickle. A tensor is a view of a storage, counted in elements."""
+"""The records that torch's tensors leave in a pickle."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
-from ckport import Damaged, Data, Error, Kind, Node, Opaque, Tensor, dtypes, note
+from ckport import Kind, Node, Opaque, Tensor, note
 
 from ..pickle import Global, Record, entries, is_count, malformed, plain, sizes_of
+from .storages import Storage
+from .stream import embedded
 
-#: The dtypes that have a storage class of their own. The others use an untyped storage, counted in bytes.
-STORAGES = {
-    "float64": "Double",
-    "float32": "Float",
-    "float16": "Half",
-    "bfloat16": "BFloat16",
-    "int64": "Long",
-    "int32": "Int",
-    "int16": "Short",
-    "int8": "Char",
-    "uint8": "Byte",
-    "bool": "Bool",
-    "complex64": "ComplexFloat",
-    "complex128": "ComplexDouble",
-}
-_DTYPES = {f"{name}Storage": dtype for dtype, name in STORAGES.items()} | {
-    "QInt8Storage": "int8",
-    "QUInt8Storage": "uint8",
-    "QInt32Storage": "int32",
-    "UntypedStorage": "uint8",
-}
 _WRAPPER = "_rebuild_wrapper_subclass"
-
-
-@dataclass(eq=False, slots=True)
-class Storage:
-    dtype: str
-    count: int
-    data: Data | None = None  # in a stream, it is known only after the pickle
-    big_endian: bool = False
-    _views: dict[Any, Tensor] = field(default_factory=dict)
-
-    @classmethod
-    def named(cls, kind: Any, count: Any) -> "Storage":
-        if type(kind) is not Global or not is_count(count):
-            raise Damaged("its pickle refers to a storage without a class or a size")
-        name = kind.name.rpartition(".")[2]
-        if name not in _DTYPES:
-            raise Error(f"it holds a {kind.name}, which ckport does not read.")
-        return cls(_DTYPES[name], count)
-
-    @property
-    def nbytes(self) -> int:
-        return self.count * dtypes.itemsize(self.dtype)
-
-    def view(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str | None = None) -> Tensor:
-        """Equal views are one tensor, which is how a state dict ties weights."""
-        if self.data is None or self.data.size < self.nbytes:
-            raise Damaged("the data of one of its tensors is missing or short")
-        dtype = dtype or self.dtype
-        key = dtype, offset, shape, strides
-        if key not in self._views or 0 in shape:
-            start = offset * dtypes.itemsize(dtype)
-            self._views[key] = Tensor.from_range(
-                self.data, start, dtype, shape, strides=strides, big_endian=self.big_endian
-            )
-        return self._views[key]
-
-    def expand(self) -> Tensor:
-        """A storage that is saved by itself is its elements."""
-        return self.view(0, (self.count,), (1,))
 
 
 def _view(record: Record, dtype: str | None = None) -> Tensor:
@@ -75,8 +16,6 @@ def _view(record: Record, dtype: str | None = None) -> Tensor:
         raise malformed(record)
     storage, offset, shape, strides = record.args[:4]
     if type(storage) is Record and storage.name == "torch.storage._load_from_bytes":
-        from .stream import embedded
-
         storage = embedded(storage)
     shape, strides = sizes_of(shape), sizes_of(strides)
     if not isinstance(storage, Storage) or not is_count(offset) or len(shape) != len(strides):

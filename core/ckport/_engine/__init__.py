@@ -1,0 +1,1 @@
+"""Reading, transforming, writing and comparing. It knows no particular format, store or command."""

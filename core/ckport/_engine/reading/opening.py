@@ -1,0 +1,250 @@
+"""From a path and options to a lazy checkpoint."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from ..._contract.bound import BoundFormat, parse_options, read_options
+from ..._contract.entries import FormatEntry
+from ..._contract.formats import Step
+from ..._contract.specs import split_spec
+from ..._io.location import Location
+from ..._ir.checkpoint import Checkpoint, naming_tensors
+from ..._ir.errors import Damaged, Error, explaining
+from ..._ir.notes import argument, collecting, note
+from ..._ir.tensor import blaming
+from ..._ir.text import some
+from .. import names, record
+from ..inputs import Choice, Opened, Run
+from ..names import Series
+from ..operation import Operation
+from . import completeness, runs, series, sniffing
+
+
+class Source:
+    """What the user named, before a step is chosen."""
+
+    def __init__(self, place: Location, spec: str | None, operation: Operation) -> None:
+        self.place, self._operation = place, operation
+        name, words = split_spec(spec or "")
+        entry = None if name is None else operation.registry.formats[name]
+        self._options = parse_options(
+            name or "a source's format", words, read_options(entry), {Location: operation.locate_file}
+        )
+        self._wanted = None if entry is None else self._bind(entry)
+
+    def run(self) -> Run | None:
+        with explaining("read", self.place):
+            return self._run_at(self._whole())
+
+    def _run_at(self, place: Location) -> Run | None:
+        operation, prefix = self._operation, self._options.get("prefix")
+        if not place.is_dir():
+            return None
+        if not self._is_whole(place):
+            run = runs.find_run(place, self._wanted, prefix, operation)
+            if run is not None and run.series is not None and prefix is None and are_pieces(run.series, operation):
+                files = sorted(step.location.name for step in run.series.steps)
+                raise Error(
+                    f"it holds {some(files)}, which are the pieces of one checkpoint and not steps. ckport does not "
+                    "join them",
+                    remedy=f"To convert one piece, name it and pass {argument('src_format', 'partial=true')}.",
+                )
+            return run
+        # A checkpoint's numbered parts are no steps, but it may hold earlier checkpoints of its own kind.
+        found = sniffing.identify(place, operation)
+        numbered = series.all_series(place, operation)
+        chosen = series.one_series(
+            [each for each in numbered if found and each.format is found[0] and each.prefix], prefix
+        )
+        return None if chosen is None else runs.run_of(chosen, operation)
+
+    def open(self, choice: Choice = None) -> Opened:
+        if isinstance(choice, str) and choice.lstrip("-")[:1].isdigit():
+            with explaining("read", self.place):
+                choice = names.parse_number(choice)
+        with explaining("read", self.place), self._operation.storage.caching_stats():
+            place = self._whole()
+            itself = choice is None and "prefix" not in self._options and self._is_whole(place)
+            run = None if itself else self._run_at(place)
+            if run is not None:
+                return self._open_in(run, choice)
+            opened = self._read(place, self._wanted)
+            step = opened.checkpoint.metadata.step
+            if step is None and (step := names.number_in(place.name, self._operation.registry)) is not None:
+                opened.checkpoint = opened.checkpoint.with_metadata(step=step)
+            if choice not in (None, "latest", "all", step):
+                raise Error(
+                    f"it is one checkpoint, not a run with a step {choice}", remedy=f"Leave out {argument('step')}."
+                )
+            return self._judged(opened, is_unfinished=completeness.is_unfinished(opened, self._operation))
+
+    def _judged(self, opened: Opened, *, is_unfinished: bool) -> Opened:
+        """Say if it is only a piece. It stays marked as one unless the user has asked for just that."""
+        lack = completeness.UNFINISHED if is_unfinished else completeness.missing_part(opened)
+        if lack is not None:
+            is_wanted = self._options.get("partial", False)
+            note(f"{opened.location} is only a part of a checkpoint. {lack}", loss=not is_wanted)
+            opened.checkpoint = opened.checkpoint.with_metadata(partial=None if is_wanted else lack)
+        return opened
+
+    def _whole(self) -> Location:
+        entries = self._operation.registry.formats.values() if self._wanted is None else [self._wanted.entry]
+        return sniffing.whole_of(self.place, entries, self._operation)
+
+    def exactly(self) -> Opened:
+        """The checkpoint at this very place: neither a step in it, nor one that a file there is a part of."""
+        return self._read(self.place, self._wanted)
+
+    def open_step(self, run: Run, step: Step) -> Opened:
+        wanted = self._wanted
+        if not step.location.exists():
+            raise Damaged("it is missing, though the run lists it.", remedy="").at(step.location, "read")
+        if run.format is not None:
+            wanted = self._bind(run.format)
+        elif wanted is not None and not self._options.keys() - {"prefix", "record", "partial"}:
+            # A library may have changed its files' format in the middle of a run.
+            with explaining("read", step.location):
+                found = sniffing.identify(step.location, self._operation)
+            if found is not None and found[0].name not in (wanted.entry.name, wanted.entry.refines):
+                wanted = None
+        opened = self._read(step.location, wanted)
+        if step.number is not None:
+            opened.checkpoint = opened.checkpoint.with_metadata(step=step.number)
+        return self._judged(dataclasses.replace(opened, run=run, step=step), is_unfinished=step in run.unfinished)
+
+    def _open_in(self, run: Run, choice: Choice) -> Opened:
+        by_number = choice is not None and not isinstance(choice, str)
+        failures: list[Damaged] = []
+        candidates, may_fall_back = run.candidates(choice), self._operation.fall_back and choice in (None, "latest")
+        for step in candidates:
+            try:
+                opened = self.open_step(run, step)
+                if may_fall_back and step is not candidates[-1]:
+                    _find_data(opened)
+            except Damaged as error:
+                if not may_fall_back:
+                    raise
+                failures.append(error)
+                continue
+            if not by_number or opened.checkpoint.metadata.step == choice:
+                for failure in failures:
+                    note(f"Falling back to {step.location}, because ckport {failure}", loss=True)
+                if choice is None:
+                    self._note_guesses(run, step)
+                return opened
+        raise failures[0] if failures else run.lacks(choice)
+
+    def _note_guesses(self, run: Run, chosen: Step) -> None:
+        """Say what was assumed in taking `chosen` for the latest step."""
+        for step in run.unfinished:
+            if step.label == chosen.label and (step.number or 0) > (chosen.number or 0):
+                asking = argument("step", step.number)
+                note(f"{step.location} was passed over, since its save did not finish. {asking} opens it.")
+        numbered = run.series
+        if (
+            numbered is not None
+            and len(numbered.steps) > 1
+            and not numbered.is_named_as_steps
+            and "prefix" not in self._options
+        ):
+            note(
+                f"{chosen.location} was taken for the latest step of {numbered}, and the others were not read. "
+                f"If they are steps, {argument('src_format', f'prefix={numbered.prefix}')} says so.",
+                loss=numbered.may_be_pieces,
+            )
+
+    def _is_whole(self, place: Location) -> bool:
+        if not place.is_dir():
+            return True
+        if self._wanted is None:
+            return sniffing.identify(place, self._operation) is not None
+        return self._wanted.entry.refines is None and sniffing.claims(self._wanted.entry, place, self._operation)
+
+    def _bind(self, entry: FormatEntry) -> BoundFormat:
+        return self._operation.bind(entry, self._options)
+
+    def _read(self, place: Location, wanted: BoundFormat | None) -> Opened:
+        operation = self._operation
+        with explaining("read", place):
+            if not place.exists():
+                raise sniffing.unknown(place, operation)
+            if wanted is not None:
+                return read(place, wanted, operation)
+            found = sniffing.identify(place, operation)
+            if found is None:
+                raise sniffing.unknown(place, operation)
+            opened = _parse(Location(found[1]), self._bind(found[0]), None)
+            while better := sniffing.refinement(opened.format.entry, opened.location, opened.checkpoint, operation):
+                opened = _parse(opened.location, self._bind(better), opened.checkpoint)
+            return opened
+
+
+def are_pieces(numbered: Series, operation: Operation) -> bool:
+    """Whether a series is one checkpoint: its names say so, or its members have no tensor's name in common."""
+    if names.other_pieces(numbered.steps[0].location):
+        return True
+    if not numbered.may_be_pieces or numbered.steps[0].location.is_dir():
+        return False
+    paths = []
+    for step in numbered.steps[:2]:
+        try:
+            with collecting():
+                opened = Source(Location(step.location), None, operation).exactly()
+        except Error:
+            return False
+        paths.append(opened.checkpoint.tensors.keys())
+    return all(paths) and paths[0].isdisjoint(paths[1])
+
+
+def _find_data(opened: Opened) -> None:
+    """Look for the files that a reader left for later, while there is still an older step to fall back on."""
+    with explaining("read", opened.location), naming_tensors(opened.checkpoint):
+        for tensor in opened.checkpoint.tensors.values():
+            with blaming(tensor):
+                tensor.data.access()
+
+
+def read(place: Location, wanted: BoundFormat, operation: Operation) -> Opened:
+    """Read one checkpoint in a given format, on top of the formats that it refines."""
+    entry = wanted.entry
+    if entry.refines is not None:
+        shared = {"record": wanted.options.get("record", True)}
+        base = read(place, operation.bind(operation.registry.formats[entry.refines], shared), operation)
+        return _parse(base.location, wanted, base.checkpoint)
+    while not sniffing.claims(entry, place, operation) and place.decompressed is not place:
+        place = place.decompressed
+    if place.is_file() and not place.head:
+        raise sniffing.unknown(place, operation)
+    try:
+        return _parse(Location(place), wanted, None)
+    except Damaged as error:
+        if sniffing.claims(entry, place, operation):
+            raise
+        if other := sniffing.identify(place, operation):
+            raise Error(f"it is {other[0]}, not {entry}", remedy=f"Leave out {argument('src_format')}.") from error
+        raise sniffing.unknown(place, operation) from error
+
+
+def as_stored(format: BoundFormat) -> BoundFormat:
+    """A reader that neither applies the structure record nor drops it, for verification."""
+    return dataclasses.replace(format, options={**format.options, "record": None})
+
+
+def _parse(place: Location, reader: BoundFormat, base: Checkpoint | None) -> Opened:
+    with explaining("read", place, plugin=str(reader)):
+        reader.entry.require()
+        try:
+            ckpt = reader.read(place, base)
+        except Exception as error:
+            if stand_in := sniffing.stand_in_among(place):
+                raise stand_in from error
+            raise
+        place.view.seal()
+        if base is None:
+            completeness.note_unread_ends(place, ckpt)
+        elif ckpt.metadata.partial is None:
+            ckpt = ckpt.with_metadata(partial=base.metadata.partial)
+        if ckpt.metadata.record is not None and (use := reader.options.get("record", True)) is not None:
+            ckpt = record.restore(ckpt, str(place)) if use else ckpt.with_metadata(record=None)
+        return Opened(ckpt.with_metadata(source=place, format=reader.entry.name), reader, place)

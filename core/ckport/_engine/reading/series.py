@@ -1,0 +1,57 @@
+"""Finding the numbered series of a directory."""
+
+from __future__ import annotations
+
+import re
+
+from ..._contract.entries import FormatEntry
+from ..._contract.formats import Step
+from ..._io.location import Location
+from ..._ir.errors import Error
+from ..names import Name, Series, parse_name
+from ..operation import Operation
+from . import sniffing
+
+_SAMPLED = 3  # the newest members may be damaged, but a series of logs may be long
+
+
+def all_series(directory: Location, operation: Operation) -> list[Series]:
+    """The numbered series that hold checkpoints of any format."""
+    groups: dict[tuple[str, str], list[tuple[Name, Location]]] = {}
+    for name in directory.names():
+        if (parsed := parse_name(name, operation.registry)) is not None:
+            groups.setdefault((parsed.prefix, parsed.suffix), []).append((parsed, Location(directory) / name))
+    found = []
+    for (prefix, suffix), members in groups.items():
+        members.sort(key=lambda member: -member[0].number)
+        if (format := _format_among([place for _, place in members], operation)) is not None:
+            steps = [Step(name.number, place, series=prefix) for name, place in members]
+            padded = [name.digits for name, _ in members if re.fullmatch(r"0\d+", name.digits)]
+            found.append(Series(prefix, suffix, steps, max(map(len, padded), default=0), format))
+    return found
+
+
+def _format_among(members: list[Location], operation: Operation) -> FormatEntry | None:
+    sample = members if len(members) <= _SAMPLED else [*members[:_SAMPLED], members[-1]]
+    for place in sample:
+        try:
+            identified = sniffing.identify(place, operation)
+        except Error:
+            continue
+        if identified is not None:
+            return identified[0]
+    return None
+
+
+def one_series(series: list[Series], prefix: str | None) -> Series | None:
+    if prefix is not None:
+        exact = [each for each in series if each.prefix == prefix]
+        series = exact or [each for each in series if each.prefix.rstrip("._-") == prefix]
+    if len(series) > 1:
+        raise several([str(each) for each in series], [each.prefix for each in series])
+    return next(iter(series), None)
+
+
+def several(names: list[str], prefixes: list[str]) -> Error:
+    remedy = f"the option prefix=, as in 'prefix={prefixes[0]}'" if len(set(prefixes)) > 1 else "the format's name"
+    return Error(f"it holds several series of steps: {', '.join(names)}", remedy=f"Choose one by {remedy}.")

@@ -1,0 +1,196 @@
+"""Telling a checkpoint's format from its content."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import TypeVar
+
+from ..._contract.bound import BoundFormat
+from ..._contract.entries import FormatEntry
+from ..._io.compression import method_of
+from ..._io.location import Address, Location, located, preview
+from ..._ir.checkpoint import Checkpoint
+from ..._ir.errors import Bug, Damaged, Error
+from ..._ir.notes import argument, note
+from ..._ir.text import some
+from ..operation import Operation
+
+T = TypeVar("T")
+
+
+def loadable(entries: Iterable[FormatEntry], operation: Operation) -> Iterator[BoundFormat]:
+    """A format that does not load is passed over, so that the rest still work."""
+    for entry in entries:
+        try:
+            _ = entry.checked
+        except Exception as error:
+            if entry.missing() is None:
+                note(f"The format {error}" if isinstance(error, Error) else f"The format {entry} failed: {error!r}")
+        else:
+            yield operation.bind(entry)
+
+
+def try_format(
+    format: BoundFormat, place: Location, method: Callable[[Location], T], bugs: list[Bug] | None = None
+) -> T | None:
+    """A format's answer about something that may not be its own. A bug in it must not hide the others' answers."""
+    try:
+        return method(place)
+    except Error:
+        raise
+    except Exception as error:
+        note(f"While looking at {place}, {format} met {type(error).__name__}: {error}.")
+        if bugs is not None:
+            bugs.append(Bug(str(format), error))
+        return None
+
+
+def whole_of(place: Location, entries: Iterable[FormatEntry], operation: Operation) -> Location:
+    """The checkpoint that a side file, a shard or a bare prefix belongs to; otherwise `place` itself."""
+    absent = not place.exists()
+    entries = [e for e in entries if e.parts and (absent or any(fnmatchcase(place.name, glob) for glob in e.parts))]
+    for candidate in loadable(entries, operation):
+        if isinstance(found := try_format(candidate, place, candidate.locate), Location):
+            return found
+    return place
+
+
+def claims(entry: FormatEntry, place: Location, operation: Operation, bugs: list[Bug] | None = None) -> bool:
+    if entry.magic and not place.head.startswith(entry.magic):
+        return False
+    for candidate in loadable([entry], operation):
+        if candidate.can_sniff:
+            return bool(try_format(candidate, place, candidate.sniff, bugs))
+    return bool(entry.magic) or entry.has_suffix(place.name)
+
+
+def identify(place: Location, operation: Operation) -> tuple[FormatEntry, Location] | None:
+    """The format that parses `place`, and `place` with any compression taken off that the format does not want."""
+    view = place
+    for _ in range(3):  # a gzipped copy of a gzipped file is two layers
+        if claimants := _claimants(view, operation):
+            return one_of(claimants, place), view
+        start = preview(view)
+        if start is view or not (method_of(start.head) or _may_be_claimed(start, operation)):
+            break
+        view = view.decompressed
+    return None
+
+
+def _claimants(place: Location, operation: Operation) -> list[FormatEntry]:
+    """A format that finds damage where another finds its own file is overruled."""
+    found, damage = [], None
+    for entry in operation.registry.formats.values():
+        try:
+            found += [entry] if entry.refines is None and claims(entry, place, operation) else []
+        except Damaged as error:
+            damage = error
+    if damage is not None and not found:
+        raise damage
+    return found
+
+
+def _may_be_claimed(start: Location, operation: Operation) -> bool:
+    try:
+        return bool(_claimants(start, operation))
+    except Damaged:  # as the mere start of a file would be
+        return True
+
+
+def is_checkpoint(place: Location, operation: Operation) -> bool:
+    try:
+        return identify(place, operation) is not None
+    except Error:
+        return False
+
+
+def refinement(base: FormatEntry, place: Location, tree: Checkpoint, operation: Operation) -> FormatEntry | None:
+    """The format that recognises what `base` has parsed as its own."""
+    entries = [entry for entry in operation.registry.formats.values() if entry.refines == base.name]
+    candidates = [each for each in loadable(entries, operation) if each.can_sniff]
+    claimants = [each.entry for each in candidates if try_format(each, place, partial(each.sniff, base=tree))]
+    return one_of(claimants, place) if claimants else None
+
+
+def one_of(claimants: list[FormatEntry], place: Location) -> FormatEntry:
+    if len(claimants) > 1:
+        claimants = [entry for entry in claimants if entry.has_suffix(place.name)] or claimants
+    if len(claimants) > 1:
+        raise Error(
+            f"it could be {' or '.join(map(str, claimants))}", remedy=f"Choose one with {argument('src_format')}."
+        )
+    return claimants[0]
+
+
+def unknown(place: Location, operation: Operation) -> Error:
+    """Why no format takes `place`, as exactly as can be told."""
+    if not place.exists():
+        return Error("there is no such file or directory.")
+    bugs: list[Bug] = []
+    for entry in operation.registry.formats.values():
+        with suppress(Error):
+            if entry.refines is None:
+                claims(entry, place, operation, bugs)
+    if bugs:  # the file may well be sound
+        return bugs[0]
+    if place.is_dir():
+        names = place.names()
+        inside = [name for name in names[:_LOOKED_AT] if is_checkpoint(place / name, operation)]
+        unseen = f", or of the {len(names) - _LOOKED_AT:,} other entries" if len(names) > _LOOKED_AT else ""
+        return Damaged(
+            "the directory is not a checkpoint, and holds no finished steps such as checkpoint_10, 10/ or step-10.* "
+            "and no run that a format knows",
+            remedy=f"Name one of {some(inside)}{unseen}." if inside else f"It holds {some(names, 5) or 'nothing'}.",
+        )
+    head = preview(place).head
+    if (known := _recognise(head, _STAND_INS + _OTHERS)) is not None:
+        return known
+    named = [e for e in operation.registry.formats.values() if e.has_suffix(place.name) and e.refines is None]
+    if named:
+        return Damaged(f"it is named like {named[0]} but starts with {head[:8]!r}, and no other format knows it")
+    return Damaged(
+        f"no format knows a file that starts with {head[:8]!r}", remedy="`ckport plugins` lists the formats."
+    )
+
+
+def stand_in_among(place: Location) -> Error | None:
+    """The error for a file opened from `place` that only stands for the data, which explains any damage."""
+    for path in list(place.view.files)[-_LATEST:]:
+        file = located(place.view, Address(path, place.store.url(path)))
+        if (error := _recognise(file.head, _STAND_INS)) is not None:
+            return error if file == place else error.within(f"in {file}")
+    return None
+
+
+def _recognise(head: bytes, kinds: list[tuple[bytes, str, str | None]]) -> Damaged | None:
+    for pattern, cause, remedy in kinds:
+        if re.match(pattern, head, re.DOTALL | re.IGNORECASE):
+            return Damaged(cause, remedy=remedy)
+    return None
+
+
+_LOOKED_AT = 50  # entries of a directory that is no checkpoint
+_LATEST = 8  # the file that failed is among the last to be opened
+_UNPACK = "Unpack it, and name the checkpoint inside."
+_STAND_INS: list[tuple[bytes, str, str | None]] = [
+    (rb"version https://git-lfs", "it is a Git LFS pointer, not the data", "Fetch that with `git lfs pull`."),
+    (
+        rb"(\.\./)*(\.git)?/annex/objects/",
+        "it is a git-annex pointer, not the data",
+        "Fetch that with `git annex get`.",
+    ),
+    (
+        rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)",
+        "it is an HTML or XML page, such as a server's error or login page",
+        "Download the checkpoint again.",
+    ),
+]
+_OTHERS: list[tuple[bytes, str, str | None]] = [
+    (rb"\Z", "the file is empty", None),
+    (rb".{257}ustar", "it is a tar archive", _UNPACK),
+    (rb"PK(\x03\x04|\x05\x06)", "it is a zip archive of other files", _UNPACK),
+]

@@ -1,0 +1,94 @@
+"""Typed values as JSON, for the structure record. Each is an object with one key:
+
+    {"value": JSON}, {"int": HEX}, {"float": HEX}, {"complex": HEX}, {"bytes": HEX}, {"opaque": LABEL}
+    {"list": [VALUE…]}, {"tuple": [VALUE…]}, {"dict": [[KEY, VALUE]…]}, {"tensor": [DTYPE, SHAPE, HEX]}
+
+The second line occurs only in metadata, never as a leaf of the tree.
+"""
+
+import math
+import re
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+from .._ir.data import Data
+from .._ir.errors import Error
+from .._ir.limits import limit
+from .._ir.tensor import Tensor
+from .._ir.tree import VALUES, Opaque
+
+_HEX = re.compile(r"[0-9a-f]*")
+
+
+class Misfit(Exception):
+    """Why a record is of no use."""
+
+    def __init__(self, why: str = "it is malformed") -> None:
+        super().__init__(why)
+
+
+def encode(value: Any) -> dict[str, Any]:
+    match value:
+        case Opaque(label):
+            return {"opaque": label}
+        case bytes():
+            return {"bytes": value.hex()}
+        case complex():
+            return {"complex": struct.pack(">dd", value.real, value.imag).hex()}
+        case float() if not math.isfinite(value):
+            return {"float": struct.pack(">d", value).hex()}
+        case int() if value.bit_length() > 64:
+            return {"int": hex(value)}
+        case Tensor():
+            return {"tensor": [value.dtype, value.shape, value.data.read().hex()]}
+        case list() | tuple():
+            return {"list" if isinstance(value, list) else "tuple": [encode(item) for item in value]}
+        case Mapping():
+            return {"dict": [[key, encode(item)] for key, item in value.items()]}
+    if not isinstance(value, VALUES):
+        raise Error(f"its metadata holds a {type(value).__name__}, which is no plain value, tensor or container.")
+    return {"value": value}
+
+
+def decode_leaf(node: Any) -> Any:
+    match node:
+        case {"value": value} if isinstance(value, VALUES):
+            return value
+        case {"opaque": str(label)}:
+            return Opaque(label)
+        case {"bytes": str(digits)}:
+            return _bytes(digits)
+        case {"complex": str(digits)} if len(digits) == 32:
+            return complex(*struct.unpack(">dd", _bytes(digits)))
+        case {"float": str(digits)} if len(digits) == 16:
+            return struct.unpack(">d", _bytes(digits))[0]
+        case {"int": str(digits)} if re.fullmatch(r"-?0x[0-9a-f]+", digits):
+            return int(digits, 16)
+    raise Misfit
+
+
+def decode(node: Any, depth: int = 0) -> Any:
+    if depth > 8 and depth > limit("depth"):
+        raise Misfit
+    match node:
+        case {"list": [*items]}:
+            return [decode(item, depth + 1) for item in items]
+        case {"tuple": [*items]}:
+            return tuple(decode(item, depth + 1) for item in items)
+        case {"dict": [*pairs]} if all(type(pair) is list and len(pair) == 2 for pair in pairs):
+            if not all(type(key) in (str, int) for key, _ in pairs):
+                raise Misfit
+            return {key: decode(item, depth + 1) for key, item in pairs}
+        case {"tensor": [str(dtype), [*shape], str(digits)]}:
+            try:
+                return Tensor(dtype, shape, Data.of(_bytes(digits)))
+            except Error as error:
+                raise Misfit from error
+    return decode_leaf(node)
+
+
+def _bytes(digits: str) -> bytes:
+    if len(digits) % 2 or not _HEX.fullmatch(digits):
+        raise Misfit
+    return bytes.fromhex(digits)

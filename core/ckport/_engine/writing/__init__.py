@@ -1,0 +1,1 @@
+"""From a checkpoint to verified files in their place."""

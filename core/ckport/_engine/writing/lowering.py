@@ -1,0 +1,172 @@
+"""Fitting a checkpoint to what a format holds. What does not fit is recorded, reported or refused."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from ..._contract.formats import Holds
+from ..._ir.checkpoint import Checkpoint
+from ..._ir.errors import Error
+from ..._ir.notes import note
+from ..._ir.paths import Path, path_text, quote_path, untyped
+from ..._ir.tensor import Tensor
+from ..._ir.text import some
+from ..._ir.tree import DICT, LIST, Empty, Node, Opaque
+from .. import record
+
+_OPAQUE = "What is not data was left out"
+_CLASSES = "Classes were written as plain containers"
+_VALUES = "Plain values were left out"
+_LEFT_OUT = object()
+
+
+def lower(ckpt: Checkpoint, holds: Holds, name: str, options: Mapping[str, Any]) -> Checkpoint:
+    """What the writer of the format `name` is given, with the structure record in its metadata."""
+    _refuse_tensors(ckpt, holds, name)
+    lowering = _Lowering(ckpt, holds, once=options.get("ties") == "once")
+    sep = options.get("sep", holds.sep)
+    native = lowering.positional() if not holds.names else lowering.nested() if sep is None else lowering.flat(sep)
+    metadata, recording = ckpt.metadata, holds.record and options.get("record", True)
+    unheld = dataclasses.replace(
+        metadata,
+        attributes={} if holds.attributes else metadata.attributes,
+        properties={} if holds.properties else metadata.properties,
+    )
+    # What only says how the source was laid out means nothing to another format.
+    properties = [key for key in unheld.properties if key != "layout"]
+    for what, keys in (("attributes", list(unheld.attributes)), ("properties", properties)):
+        if keys and not recording:
+            note(f"The {what} {some(keys)} were left out, because {name} has no place for them.", loss=True)
+    for change, paths in lowering.changes.items():
+        if change in (_OPAQUE, _CLASSES) or not recording:
+            note(f"{change}, because {name} has no place for that: {some(map(quote_path, paths))}.", loss=True)
+    text = record.make(ckpt if lowering.changes else None, lowering.absent, sep, unheld) if recording else None
+    return native.with_metadata(
+        record=text, attributes=metadata.attributes if holds.attributes else {}, aliases=lowering.aliases
+    )
+
+
+def _test(allowed: Collection[Any] | Callable[[Any], bool], key: Callable[[Any], Any]) -> Callable[[Any], bool]:
+    return allowed if callable(allowed) else lambda it: key(it) in allowed
+
+
+def _refuse_tensors(ckpt: Checkpoint, holds: Holds, name: str) -> None:
+    def refuse(paths: list[Path], what: str, remedy: str) -> Error:
+        first, more = paths[0], f" ({len(paths) - 1} more tensors too)" if len(paths) > 1 else ""
+        key = "".join(f" (the key {part})" for part in first[-1:] if path_text((part,)) != str(part))
+        cause = f"{quote_path(first)}{key} {what}, which {name} cannot record{more}"
+        return Error(cause, remedy=f"{remedy}, or choose another format.")
+
+    if holds.dtypes is not None:
+        held = _test(holds.dtypes, str)
+        if unheld := {dtype for dtype in {tensor.dtype for tensor in ckpt.tensors.values()} if not held(dtype)}:
+            paths = [path for path, tensor in ckpt.tensors.items() if tensor.dtype in unheld]
+            raise refuse(paths, f"is {ckpt.tensors[paths[0]].dtype}", "Cast or drop it first with a transform")
+    if not holds.zero_size and (paths := [path for path, tensor in ckpt.tensors.items() if 0 in tensor.shape]):
+        raise refuse(paths, "has no elements", "Drop it first with a transform")
+
+
+class _Lowering:
+    def __init__(self, ckpt: Checkpoint, holds: Holds, once: bool) -> None:
+        self._ckpt, self._holds = ckpt, holds
+        self._holds_value = _test(holds.values, type)
+        self.changes: defaultdict[str, list[Path]] = defaultdict(list)
+        self.absent: set[Path] = set()  # leaves that the file will not hold
+        self.aliases: dict[str, str] = {}  # with ties=once, the name that holds each name left out
+        self._twins: dict[Path, Path] = {}
+        if not holds.ties and len(set(ckpt.tensors.values())) < len(ckpt.tensors):
+            self._find_ties(once)
+
+    def _find_ties(self, once: bool) -> None:
+        places: defaultdict[Tensor, list[Path]] = defaultdict(list)
+        for path, tensor in self._ckpt.tensors.items():
+            places[tensor].append(path)
+        for paths in places.values():
+            first, *others = sorted(paths, key=untyped)
+            for path in others:
+                self.changes["Tied tensors were written under one name" if once else "Ties became copies"].append(path)
+                if once:
+                    self._twins[path] = first
+                    self.absent.add(path)
+
+    def positional(self) -> Checkpoint:
+        tensors: dict[Path, Any] = {}
+        for path, leaf in self._ckpt.items():
+            if type(leaf) is not Tensor:
+                if path or type(leaf) is not Empty:
+                    self._leave_out(path, leaf)
+            elif path not in self._twins:
+                if path != (len(tensors),):
+                    self.changes["Names were left out"].append(path)
+                tensors[len(tensors),] = leaf
+        return Checkpoint(tensors or {(): Empty(LIST)}, kinds={(): LIST}, metadata=self._ckpt.metadata)
+
+    def flat(self, sep: str) -> Checkpoint:
+        ckpt, native = self._ckpt, dict[Path, Tensor]()
+        regained = self._holds.splits and sep == self._holds.sep
+        for path, leaf in ckpt.items():
+            if type(leaf) is not Tensor:
+                if leaf != Empty() or path:
+                    self._leave_out(path, leaf)
+                continue
+            name = record.flat_name(path, sep)
+            if path != (tuple(name.split(self._holds.sep)) if self._holds.splits else (name,)) or (
+                len(path) > 1 and not regained
+            ):
+                self.changes[f"Paths were joined by '{sep}'"].append(path)
+            if path in self._twins:
+                self.aliases[name] = record.flat_name(self._twins[path], sep)
+            elif (name,) in native:
+                other = next(each for each in ckpt.tensors if record.flat_name(each, sep) == name)
+                raise Error(
+                    f"{quote_path(other)} and {quote_path(path)} would both be named '{name}'",
+                    remedy="Rename one, or choose another separator with the format's option sep=.",
+                )
+            else:
+                native[name,] = leaf
+        if ckpt.kinds:
+            self.changes["Containers lost their kinds"] += ckpt.kinds
+        return Checkpoint.unchecked(dict(native) or {(): Empty()}, {}, ckpt.metadata)
+
+    def nested(self) -> Checkpoint:
+        root = self._ckpt.to_nodes()
+        lowered = self._visit(root, ())
+        if type(root) is not Node and (lowered is _LEFT_OUT or not self._holds.bare_root):
+            self.changes[f"The root was put under '{record.ROOT}'"].append(())
+            lowered = {} if lowered is _LEFT_OUT else {record.ROOT: lowered}
+        return Checkpoint.from_tree(lowered, metadata=self._ckpt.metadata) if self.changes else self._ckpt
+
+    def _visit(self, value: Any, path: Path) -> Any:
+        if type(value) is Tensor:
+            return _LEFT_OUT if path in self._twins else value
+        if type(value) is not Node:
+            return value if type(value) is not Opaque and self._holds_value(value) else self._leave_out(path, value)
+        node = Node(self._holds.kind(value.kind))
+        if node.kind != value.kind:
+            is_class = self._holds.classes and value.kind.name != node.kind.name
+            self.changes[_CLASSES if is_class else "Containers changed their kinds"].append(path)
+        for key, child in value.items():
+            lowered = self._visit(child, (*path, key))
+            if lowered is _LEFT_OUT:
+                if not node.kind.is_sequence and node.kind.base != "namedtuple":
+                    continue
+                lowered = None if self._holds_value(None) else Node(DICT)  # it keeps the positions of the others
+            if type(key) is int and not node.kind.is_sequence and not self._holds.int_keys:
+                if str(key) in value:
+                    raise Error(
+                        f"under {quote_path(path)}, the keys {key} and '{key}' would become one", remedy="Rename one."
+                    )
+                if not value.kind.is_sequence:
+                    self.changes["Integer keys became strings"].append((*path, key))
+                key = str(key)
+            node[key] = lowered
+        return node
+
+    def _leave_out(self, path: Path, leaf: object) -> object:
+        what = _OPAQUE if type(leaf) is Opaque else "Empty containers were left out" if type(leaf) is Empty else _VALUES
+        self.changes[what].append(path)
+        self.absent.add(path)
+        return _LEFT_OUT

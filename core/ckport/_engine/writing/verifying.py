@@ -1,0 +1,71 @@
+"""Holding what a reader finds in a result's files against what its writer was given."""
+
+from ..._contract.formats import Holds
+from ..._io.output import Checksums
+from ..._io.scheduler import Scheduler
+from ..._ir.checkpoint import Checkpoint, naming_tensors
+from ..._ir.errors import Error
+from ..._ir.paths import Path, quote_path, untyped
+from ..._ir.tensor import Tensor
+from ..._ir.tree import Empty, Leaf, describe
+
+
+def verify(written: Checkpoint, found: Checkpoint, holds: Holds, checksums: Checksums) -> None:
+    """Raise `Error` unless the paths, values, dtypes, shapes and the CRC-32 of every tensor are the same."""
+    pairs = _paired_tensors(written, found, holds)
+    with naming_tensors(found), naming_tensors(written):
+        read_back = dict.fromkeys(other for _, other in pairs.values())
+        checksums.scheduler.add(read_back)
+        for tensor in read_back:
+            checksums.start(tensor)
+        checksums.scheduler.finish()
+        for path, (tensor, other) in pairs.items():
+            if checksums[tensor] != checksums[other]:
+                raise _mismatch(f"{quote_path(path)} has other bytes")
+
+
+def is_same(written: Checkpoint, found: Checkpoint, holds: Holds, memory: int) -> bool:
+    """Whether files that someone else may have written hold the result. A checksum is enough only against accidents."""
+    from ..comparing.diffing import scan
+
+    pairs = _paired_tensors(written, found, holds)
+    with Scheduler(memory=memory) as scheduler:
+        differing = scan(pairs.values(), None, scheduler)
+    return not differing and written.metadata.attributes.items() <= found.metadata.attributes.items()
+
+
+def _paired_tensors(written: Checkpoint, found: Checkpoint, holds: Holds) -> dict[Path, tuple[Tensor, Tensor]]:
+    """Raises `Error` if the two differ in anything but the tensors' bytes."""
+    wanted, got = dict(written.items()), dict(found.items())
+    if wanted.keys() != got.keys():
+        wanted, got = by_stored_name(written, holds), by_stored_name(found, holds)
+    if wanted.keys() != got.keys():
+        for path in (path for path in wanted if path not in got):
+            raise _mismatch(f"{quote_path(path)} is missing")
+        raise _mismatch(f"{quote_path(next(path for path in got if path not in wanted))} was not written")
+    pairs = {}
+    for path, leaf in wanted.items():
+        other = got[path]
+        if type(leaf) is Tensor and type(other) is Tensor and leaf.dtype == other.dtype and leaf.shape == other.shape:
+            pairs[path] = leaf, other
+        elif describe(leaf) != describe(other):
+            raise _mismatch(f"{quote_path(path)} is {describe(other)[:80]}, not {describe(leaf)[:80]}")
+    if written.metadata.record != found.metadata.record:
+        raise _mismatch("metadata.record is not what the writer was given")
+    return pairs
+
+
+def by_stored_name(ckpt: Checkpoint, holds: Holds) -> dict[Path, Leaf]:
+    """The leaves by as much of their paths as a format keeps."""
+    if not holds.names:
+        return {(position,): tensor for position, tensor in enumerate(ckpt.tensors.values())}
+    if holds.sep is not None:
+        return {
+            (holds.sep.join(untyped(path)),): leaf for path, leaf in ckpt.items() if path or type(leaf) is not Empty
+        }
+    return dict(ckpt.items()) if holds.int_keys else {untyped(path): leaf for path, leaf in ckpt.items()}
+
+
+def _mismatch(what: str) -> Error:
+    remedy = "The format's writer and reader disagree, or the disk is faulty."
+    return Error(f"when the result is read back, {what}", remedy=remedy)

@@ -1,0 +1,107 @@
+"""Whole-file compression, recognised by content."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from .._contract.stores import StoreWriter
+from .._ir.data import CHUNK, Data
+from .._ir.errors import Damaged, Error
+from .._ir.limits import check_limit
+
+_MAGIC = {b"\x1f\x8b\x08": "gz", b"BZh": "bz2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zst"}
+_GRACE = 1 << 26  # any file may grow to this, whatever its ratio
+
+
+def method_of(head: bytes) -> str | None:
+    return next((method for magic, method in _MAGIC.items() if head.startswith(magic)), None)
+
+
+def decompress(data: Data, method: str, most: int | None = None) -> Iterator[bytes]:
+    """Every stream in `data`, one after another, in bounded chunks and with its checksum checked; or `most` bytes."""
+    total, chunks = 0, _zstd(data) if method == "zst" else _standard(data, method)
+    while most is None or total < most:
+        try:
+            chunk = next(chunks, None)
+        except Error:
+            raise
+        except Exception as error:  # each library has exceptions of its own
+            raise Damaged(f"its {method} stream is broken ({error})") from error
+        if chunk is None:
+            return
+        total += len(chunk)
+        if total > _GRACE:
+            check_limit("inflation", total // data.size, "decompressed bytes for each compressed one")
+        yield chunk
+
+
+def _standard(data: Data, method: str) -> Iterator[bytes]:
+    from importlib import import_module
+
+    module = import_module({"gz": "zlib_ng.gzip_ng", "bz2": "bz2", "xz": "lzma"}[method])
+    with module.open(data.open(), "rb") as file:
+        yield from iter(lambda: file.read(CHUNK), b"")
+
+
+def _zstd(data: Data) -> Iterator[bytes]:
+    import zstandard
+
+    decoder = zstandard.ZstdDecompressor().decompressobj()
+    for chunk in data.chunks():
+        # The library's bounded reader takes a cut stream for a whole one. Small inputs bound this one's output.
+        for start in range(0, len(chunk), 1024):
+            rest = chunk[start : start + 1024]
+            while rest:
+                if decoder.eof:
+                    decoder = zstandard.ZstdDecompressor().decompressobj()
+                yield decoder.decompress(rest)
+                rest = decoder.unused_data if decoder.eof else b""
+    if not decoder.eof:
+        raise EOFError("it ends inside a frame")
+
+
+class Compressing:
+    """A sink that compresses on its way to another. The result holds no name and no time."""
+
+    seekable = False
+
+    def __init__(self, inner: StoreWriter, method: str) -> None:
+        self._inner, self._written, self._encoder = inner, 0, _encoder(method)
+
+    def reserve(self, offset: int, size: int) -> None:
+        pass
+
+    def pwrite(self, offset: int, chunk: bytes | bytearray | memoryview) -> None:
+        self._pass(self._encoder.compress(bytes(chunk)))
+
+    def close(self) -> None:
+        self._pass(self._encoder.flush())
+        self._inner.close()
+
+    def abort(self) -> None:
+        self._inner.abort()
+
+    def _pass(self, chunk: bytes) -> None:
+        self._inner.pwrite(self._written, chunk)
+        self._written += len(chunk)
+
+
+def _encoder(method: str) -> Any:
+    if method == "gz":
+        from zlib_ng import zlib_ng
+
+        return zlib_ng.compressobj(2, wbits=31)  # weights barely compress, so a higher level only costs time
+    if method == "bz2":
+        import bz2
+
+        return bz2.BZ2Compressor()
+    if method == "xz":
+        import lzma
+
+        return lzma.LZMACompressor(preset=1)
+    if method == "zst":
+        import zstandard
+
+        return zstandard.ZstdCompressor(write_checksum=True).compressobj()
+    raise Error(f"{method!r} is no compression method", remedy=f"Choose from {', '.join(_MAGIC.values())}.")

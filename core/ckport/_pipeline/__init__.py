@@ -1,1 +1,0 @@
-"""The way from a source to a result: open, transform, lower, write, verify."""

@@ -1,1 +1,0 @@
-"""How plugins are found, described, configured and called."""

@@ -1,1 +1,0 @@
-"""Where bytes come from and go to: local files, URLs, staging and publishing."""

@@ -1,0 +1,13 @@
+"""The built-in commands beside the core's own."""
+
+import ckport
+
+
+@ckport.hookimpl
+def ckport_register(registry: ckport.Registry) -> None:
+    registry.add_command(
+        "migrate", f"{__name__}.migrate.command:Migrate", summary="bring every checkpoint in a manifest up to date"
+    )
+    registry.add_command(
+        "new-plugin", f"{__name__}.new_plugin:NewPlugin", summary="start a plugin package from the template"
+    )
