@@ -83,6 +83,7 @@ def add_members(archive, members):
 def test_a_few_bytes_after_the_end_are_a_loss(tmp_path, how, tail):
     (file := tmp_path / "in").write_bytes(SAVERS[how](floats(3)) + tail)
     assert losses(file).startswith(f"{len(tail):,} bytes after the end") if tail else not losses(file)
+    assert losses(file).count("were not read") == bool(tail)  # the core does not repeat the reader
 
 
 @pytest.mark.parametrize("how", [how for how in SAVERS if not how.startswith("npy")])

@@ -71,7 +71,6 @@ class TestTrajectories(FormatContract):
 
 class TestTorchDcp(FormatContract):
     format = "torch-dcp"
-    test_leaves_out_nothing_in_silence = None
 
     def checkpoints(self):
         named = st.dictionaries(

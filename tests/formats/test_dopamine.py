@@ -153,3 +153,13 @@ def test_sacs_optimizer_still_mirrors_its_parameters(tmp_path):
     _, found = latest(tmp_path)
     _, state = optax.adam(0.1).update(found["network_params"], found["optimizer_state"])
     assert state[0].count == 1
+
+
+def test_the_directory_of_a_buffer_leads_to_its_bundle(tmp_path):
+    steps = shutil.copytree(RUNS / "dopamine-4.1.2-dqn", tmp_path / "run") / "checkpoints"
+    with ckport.open(steps / "1", format="dopamine replay=true") as ckpt:
+        assert (ckpt.metadata.step, "replay" in ckpt.children()) == (1, True)
+    assert ckport.convert(steps / "1", tmp_path / "out.pkl").source == str(steps / "ckpt.1")
+    (steps / "ckpt.1").unlink()
+    with pytest.raises(ckport.Error, match=r"only the replay buffer .* ckpt\.1 is missing\.$"):
+        ckport.open(steps / "1")

@@ -9,6 +9,7 @@ import safetensors.numpy
 
 import ckport
 from ckport import Damaged, Error
+from support import floats
 
 HEADER = {
     "__metadata__": {"format": "pt"},
@@ -107,3 +108,17 @@ def test_a_mutated_index_is_refused_on_purpose_or_gives_every_tensor(tmp_path):
             assert isinstance(error, Damaged), error
             refused += 1
     assert 0 < refused < 300
+
+
+def test_each_shard_names_the_tied_weights_that_were_left_out(tmp_path):
+    tied = floats(64)
+    tree = {"wte.weight": tied, "h.0.bias": floats(64, seed=1), "lm_head.weight": tied, "h.1.bias": floats(64, seed=2)}
+    ckport.save(tree, f"{tmp_path}/", format="safetensors shard=300 ties=once")
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+    names = ["h.0.bias", "lm_head.weight", "h.1.bias"]
+    assert index["weight_map"] == {name: f"model-0000{n}-of-00003.safetensors" for n, name in enumerate(names, 1)}
+    for name, shard in index["weight_map"].items():
+        with safetensors.safe_open(tmp_path / shard, "np") as file:
+            assert (file.keys(), file.metadata()["wte.weight"]) == ([name], "lm_head.weight")
+    found = ckport.load(tmp_path)
+    assert list(found) == list(tree) and found["wte.weight"] is found["lm_head.weight"]

@@ -60,7 +60,7 @@ def test_slices_are_joined(tmp_path, version):
     SAVE[version](f"{tmp_path}/all", ["a/é"] * 4, [f"9000 5 {each}" for each in pieces], list(pieces.values()))
     assert loaded(tmp_path / "all") == {"a/é": bits(whole)}
     SAVE[version](f"{tmp_path}/part", ["w"], ["9000 5 0,70:-"], [whole[:70]])
-    with pytest.raises(ckport.Damaged, match="do not make up its shape"):
+    with pytest.raises(ckport.Damaged, match=r"at .w., the pieces .* leave a gap"):
         ckport.load(tmp_path / "part")
 
 

@@ -1,7 +1,9 @@
+import json
 import os
 import pickle
 
 import pytest
+import safetensors.numpy
 import torch
 
 import ckport
@@ -122,3 +124,34 @@ def test_shards_can_be_named_as_the_one_file_that_they_stand_for(tmp_path):
         ckport.convert(CORPUS / "torch/hf-sharded", target, dst_format=f"safetensors shard={shard}", overwrite=True)
         assert min(len(os.listdir(tmp_path)), 3) == count
         assert not ckport.diff(target, CORPUS / "torch/hf-sharded")
+
+
+def test_module_versions_are_typed_and_are_recorded_as_the_first_release_reads_them(tmp_path):
+    torch.save(state := network().state_dict(), tmp_path / "in.pt")
+    ckport.convert(tmp_path / "in.pt", tmp_path / "mid.safetensors")
+    with ckport.open(tmp_path / "in.pt") as source, ckport.open(tmp_path / "mid.safetensors") as recorded:
+        assert source.kinds == recorded.kinds and dict(source.kinds[()].extra)["1"] == (("version", 2),)
+    with safetensors.safe_open(tmp_path / "mid.safetensors", "np") as file:
+        record = json.loads(file.metadata()["ckport"])
+    assert json.loads(record["kinds"][0][3]) == state._metadata
+
+    del record["extras"]  # which the first release did not write
+    arrays = safetensors.numpy.load_file(tmp_path / "mid.safetensors")
+    safetensors.numpy.save_file(arrays, tmp_path / "old.safetensors", {"ckport": json.dumps(record)})
+    ckport.convert(tmp_path / "old.safetensors", tmp_path / "out.pt", strict=True)
+    assert torch.load(tmp_path / "out.pt", weights_only=True)._metadata == state._metadata
+
+
+@pytest.mark.parametrize("extra", ["{", "[1]", '{"": {"version": []}}', (1, 2), 3])
+def test_malformed_module_versions_are_an_error_and_no_bug(tmp_path, extra):
+    with pytest.raises(ckport.Error, match="the _metadata of a state dict"):
+        ckport.save(
+            ckport.Node(ckport.Kind("dict", "collections.OrderedDict", extra=extra), {"a": 1}), tmp_path / "a.pt"
+        )
+
+
+def test_a_lazy_negative_pickles_as_its_recipe(tmp_path):
+    torch.save(torch.ones(1 << 16, dtype=torch.complex64).conj().imag, tmp_path / "in.pt")
+    with ckport.open(tmp_path / "in.pt", transforms=[f"average {tmp_path / 'in.pt'}"]) as ckpt:
+        assert len(recipe := pickle.dumps(ckpt[()])) < 10_000
+        assert bits(pickle.loads(recipe).numpy()) == bits(ckpt[()].numpy())

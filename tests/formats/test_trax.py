@@ -213,7 +213,7 @@ def test_a_shard_that_is_no_list_is_damage(case, content):
 
 def test_a_pickle_that_was_read_without_its_side_files_is_refused(tmp_path):
     source = TRAX / "v1.4-loop-bfloat16/run/model.pkl.gz"
-    with pytest.raises(Error, match="--from trax"):
+    with pytest.raises(Error, match="src_format='trax'"):
         ckport.convert(source, tmp_path, src_format="pickle", dst_format="trax layout=sidecars")
 
 

@@ -79,5 +79,5 @@ def test_the_later_renames_touch_only_what_alf_renamed():
 
 def test_layers_whose_new_numbers_are_not_known_are_refused():
     old = {"net._img_encoding_net._conv_layers.0.weight": floats(1), "net._fc_layers.0._weight": floats(1)}
-    with refusal("'net._fc_layers.0._weight'", "-t rename"):
+    with refusal("'net._fc_layers.0._weight'", "transform rename"):
         applied(old, "alf-legacy networks=true")

@@ -114,7 +114,7 @@ def test_without_a_template_the_bias_tells_and_the_way_back_is_exact(port):
 
 
 def test_a_matrix_without_a_bias_or_a_template_is_refused(port):
-    with pytest.raises(ckport.Error, match=r"(?s)--like.*embedding=wte if it is an Embedding"):
+    with pytest.raises(ckport.Error, match=r"(?s)the model as like.*embedding=wte if it is an Embedding"):
         port({"wte.weight": floats(9, 4)}, "torch-to-flax")
 
 

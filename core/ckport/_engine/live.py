@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -91,10 +92,18 @@ def arrays(ckpt: Checkpoint, tensors: Iterable[Tensor], memory: int) -> dict[Ten
             if 0 < tensor.data.size < SMALL:
                 found[tensor] = np.ndarray(tensor.shape, dtypes.to_numpy(tensor.dtype), scheduler.read(tensor)).copy()
                 continue
-            found[tensor], raw = allocate(tensor)
+            with blaming(tensor):
+                _check_shape(tensor)
+                found[tensor], raw = allocate(tensor)
             for start, stop in scheduler.ranges(tensor):
                 scheduler.run([tensor], fill, tensor, start, stop, raw)
     return found
+
+
+def _check_shape(tensor: Tensor) -> None:
+    """The size of its file bounds the axes of any tensor but one without bytes."""
+    if math.prod(filter(None, tensor.shape)) * max(dtypes.itemsize(tensor.dtype), 1) > sys.maxsize:
+        raise Error(f"NumPy cannot make an array of {tensor}", remedy="Drop it with a transform.")
 
 
 def check_dtypes(tensors: Iterable[tuple[Path, Tensor]], bridge: Bridge) -> None:

@@ -10,7 +10,8 @@ format, and a node of `tree` is one of
     a plain value, as `values` writes it
 
 Two keys are optional, and the first release ignores them: `properties` is that metadata as one typed value, and
-`extras` has each kind's `extra` that is not text, by the kind's index.
+`extras` has each kind's `extra` that is not text, by the kind's index. One that is made of (name, value) pairs stands
+in `kinds` as the text of a JSON object, which the first release understands, and in `extras` only as "pairs".
 """
 
 from __future__ import annotations
@@ -69,10 +70,9 @@ def make(tree: Checkpoint | None, absent: set[Path], sep: str | None, metadata: 
         record["tree"] = encode(tree.to_nodes(), ())
         for tie, tensor in ties:
             tie["tie"] = numbers[holders[tensor]]
-        record["kinds"] = [
-            [kind.base, kind.name, kind.fields, kind.extra if type(kind.extra) is str else ""] for kind in kinds
-        ]
-        if extras := {index: values.encode(kind.extra) for kind, index in kinds.items() if type(kind.extra) is not str}:
+        written = [values.encode_extra(kind.extra) for kind in kinds]
+        record["kinds"] = [[kind.base, kind.name, kind.fields, written[at][0]] for kind, at in kinds.items()]
+        if extras := {index: typed for index, (_, typed) in enumerate(written) if typed is not None}:
             record["extras"] = extras
         record["sep"] = sep
     if not record:
@@ -188,16 +188,8 @@ class _Restoring:
 def _kind(described: Any, typed_extra: Any) -> Kind:
     match described:
         case ["dict" | "list" | "tuple" | "set" | "namedtuple" | "object" as base, str(name), [*fields], str(extra)]:
-            return Kind(base, name, tuple(map(str, fields)), extra if typed_extra is None else _extra(typed_extra))
+            return Kind(base, name, tuple(map(str, fields)), values.decode_extra(extra, typed_extra))
     raise Misfit
-
-
-def _extra(node: Any) -> Any:
-    """A kind must be hashable."""
-    match node:
-        case {"tuple": [*items]}:
-            return tuple(map(_extra, items))
-    return values.decode_leaf(node)
 
 
 def _tie(first: object, copy: object) -> Tensor:

@@ -6,6 +6,7 @@
 The second line occurs only in metadata, never as a leaf of the tree.
 """
 
+import json
 import math
 import re
 import struct
@@ -19,6 +20,7 @@ from .._ir.tensor import Tensor
 from .._ir.tree import VALUES, Opaque
 
 _HEX = re.compile(r"[0-9a-f]*")
+_PAIRS, _DEEPEST_PAIRS = "pairs", 8
 
 
 class Misfit(Exception):
@@ -86,6 +88,49 @@ def decode(node: Any, depth: int = 0) -> Any:
             except Error as error:
                 raise Misfit from error
     return decode_leaf(node)
+
+
+def encode_extra(extra: Any) -> tuple[str, Any]:
+    """A kind's `extra` as the text that every release reads, and what else it takes to get it back."""
+    if type(extra) is str:
+        return extra, None
+    if _is_pairs(extra):
+        return json.dumps(_as_object(extra), separators=(",", ":")), _PAIRS
+    return "", encode(extra)
+
+
+def decode_extra(text: str, typed: Any) -> Any:
+    if typed != _PAIRS:
+        return text if typed is None else _hashable(decode(typed))
+    try:
+        pairs = json.loads(text, object_pairs_hook=tuple)
+    except (ValueError, RecursionError) as error:
+        raise Misfit from error
+    if not _is_pairs(pairs):
+        raise Misfit
+    return pairs
+
+
+def _is_pairs(value: Any, depth: int = 0) -> bool:
+    """Whether it is the items of an object that JSON gives back as it is."""
+    if type(value) is not tuple or depth > _DEEPEST_PAIRS:
+        return False
+    if not all(type(pair) is tuple and len(pair) == 2 and type(pair[0]) is str for pair in value):
+        return False
+    return len(dict(value)) == len(value) and all(
+        type(item) in (bool, str) or (type(item) is int and item.bit_length() <= 64) or _is_pairs(item, depth + 1)
+        for _, item in value
+    )
+
+
+def _as_object(value: Any) -> Any:
+    return {key: _as_object(item) for key, item in value} if type(value) is tuple else value
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        raise Misfit
+    return tuple(map(_hashable, value)) if type(value) is tuple else value
 
 
 def _bytes(digits: str) -> bytes:

@@ -30,6 +30,7 @@ _EXTENDED = {
 }
 _FLEXIBLE = {"void": ("V", 8), "bytes": ("S", 8), "str": ("U", 32)}  # the letter, and the bits that it counts
 _TIMES = {"datetime64": "M8", "timedelta64": "m8"}
+_TIME_UNIT = r"\[[0-9]{0,9}(?:[YMWDhms]|[munpfa]s)\]"
 
 #: The numbers that NumPy has on every platform.
 STANDARD = frozenset(_CODES) - {"float128", "complex256"}
@@ -62,7 +63,7 @@ def to_descr(dtype: str) -> str | None:
         letter, bits = _FLEXIBLE[match[1]]
         count, odd = divmod(int(match[2] or 0), bits)
         return None if odd else f"{'<' if letter == 'U' else '|'}{letter}{count}"
-    if (match := re.fullmatch(r"(datetime64|timedelta64)(\[\w+\])?", dtype)) is not None:
+    if (match := re.fullmatch(f"(datetime64|timedelta64)({_TIME_UNIT})?", dtype)) is not None:
         return f"<{_TIMES[match[1]]}{match[2] or ''}"
     return None
 
@@ -78,7 +79,7 @@ def from_descr(descr: str) -> tuple[str, bool]:
         if re.fullmatch(letter + "[0-9]{1,10}", code):
             return f"{name}{int(code[1:]) * bits or ''}", big_endian and letter == "U"
     for name, start in _TIMES.items():
-        if re.fullmatch(start + r"(\[\w+\])?", code):
+        if re.fullmatch(f"{start}({_TIME_UNIT})?", code):
             return name + code[2:], big_endian
     raise Error(f"NumPy's type {descr!r} is not one that ckport reads", remedy="Save the array as plain numbers.")
 
@@ -89,7 +90,8 @@ def to_numpy(dtype: str) -> np.dtype[Any]:
     import numpy as np
 
     if dtype not in _EXTENDED:
-        itemsize(dtype)
+        if itemsize(dtype) >= 1 << 31:
+            raise Error(f"one element of {dtype} is larger than NumPy allows", remedy="Drop it with a transform.")
         return np.dtype(to_descr(dtype))
     import ml_dtypes
 

@@ -23,13 +23,14 @@ def ckport_register(registry: ckport.Registry) -> None:
     add("torch", "torch:Torch", "torch.save files of every version, and Hugging Face directories",
         suffixes=[".pt", ".pth", ".bin"], parts=sharded)  # fmt: skip
     add("torch-dcp", "torch_dcp:TorchDcp", "torch.distributed.checkpoint directories",
-        parts=[".metadata", "*.distcp"], writes=False)  # fmt: skip
+        parts=[".metadata", "__*.metadata", "*.distcp"], writes=False)  # fmt: skip
     add("alf", "alf:Alf", "ALF runs, with optimizer and replay buffer", refines="torch", parts=["ckpt-*"])
     pickles = [".pkl", ".pkl.gz", ".pkl.bz2", ".pkl.xz", ".pkl.zst", ".pickle"]
     add("pickle", "pickle:Pickle", "plain and compressed pickles, never run", suffixes=pickles)
     add("trax", "trax:Trax", "Trax 1.0 to 1.4", refines="pickle", suffixes=pickles[:2], parts=["*.npy.gz", "*.shard*"])
     add("trax-trajectories", "trax_trajectories:Trajectories", "directories of Trax's trajectory shards")
-    add("dopamine", "dopamine:Dopamine", "Dopamine's JAX agents", refines="pickle", parts=["*_ckpt.*", "sentinel_*"])
+    add("dopamine", "dopamine:Dopamine", "Dopamine's JAX agents", refines="pickle",
+        parts=["*_ckpt.*", "sentinel_*", "[0-9]*"])  # fmt: skip
     add("tensorflow", "tensorflow:TensorFlow", "TensorFlow checkpoints and SavedModel variables", writes=False,
         parts=["*-of-*", "*.meta", "checkpoint", "saved_model.pb"])  # fmt: skip
     add("keras", "keras:Keras", "Keras .h5, .weights.h5 and .keras", writes=False,

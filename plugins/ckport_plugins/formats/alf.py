@@ -10,7 +10,7 @@ import json
 import re
 from typing import Any, TypeGuard
 
-from ckport import Checkpoint, Context, Damaged, Data, Error, Location, Node, Step, Tensor, note
+from ckport import Checkpoint, Context, Damaged, Data, Error, Format, Location, Node, Step, Tensor, argument, note
 
 from .resuming import RunLayout, note_if_relabelled
 from .torch import Torch, read_torch, write_torch
@@ -22,7 +22,7 @@ _STEP = "global_step"
 _RUN = RunLayout("alf", "train/algorithm", _NAME.fullmatch)
 
 
-class Alf:
+class Alf(Format):
     """An ALF run or one of its steps, with the optimizer and replay-buffer files merged in.
 
     optimizer=false, replay_buffer=false and data_transformers=false leave those out, and ignore=PREFIX,… the keys of
@@ -74,16 +74,17 @@ class Alf:
     ) -> Checkpoint:
         root, names = base.to_nodes(), source.parent.names()
         if not isinstance(root, Node) or root.kind.is_sequence:
-            raise Error("it is a torch file, but not ALF's dict of modules. Leave out --from.")
+            raise Error(
+                "it is a torch file, but not ALF's dict of modules", remedy=f"Leave out {argument('src_format')}."
+            )
         wanted = {"": True, _OPTIMIZER: optimizer, _REPLAY: replay_buffer}
         is_split = any(f"{source.name}{side}" in names for side in (_OPTIMIZER, _REPLAY))
         for side in (side for side in (_OPTIMIZER, _REPLAY) if wanted[side]):
             if is_split or f"ckpt-structure{side}.json" in names:
                 _merge(root, source.parent / f"{source.name}{side}", side, context)
         if ranks := [name for name in names if name.startswith(f"{source.name}-") and re.search(r"-rank\d+$", name)]:
-            note(
-                f"The files of single ranks, such as {ranks[0]}, were not read. Open each with --from torch.", loss=True
-            )
+            as_torch = argument("src_format", "torch")
+            note(f"The files of single ranks, such as {ranks[0]}, were not read. Open each with {as_torch}.", loss=True)
         prefixes = ignore
         if not data_transformers:
             prefixes += ("_data_transformer",)
@@ -97,9 +98,12 @@ class Alf:
     def prepare(self, ckpt: Checkpoint, target: Location, step: int, *, root: bool = False) -> Checkpoint:
         state = ckpt.to_nodes()
         if not isinstance(state, Node) or state.kind.is_sequence or not _modules(state):
-            raise Error("ALF wants a state dict under each module's name. Put it under one with -t 'nest algorithm'.")
+            raise Error(
+                "ALF wants a state dict under each module's name",
+                remedy=f"Put it under one with {argument('transforms', 'nest algorithm')}.",
+            )
         if type(step) is not int or step.bit_length() > 63:
-            raise Error(f"ALF's steps are whole numbers, not {step}. Pass step=N.")
+            raise Error(f"ALF's steps are whole numbers, not {step}", remedy="Pass step=N.")
         _RUN.note_if_misplaced(ckpt.metadata.source, target, root)
         _drop_offline_buffer(state)
         if (old := _step_in(state)) != step:  # the trainer keeps it as a 0-d array
@@ -152,11 +156,13 @@ def _drop_offline_buffer(root: Node) -> None:
 
 def _merge(root: Node, file: Location, side: str, context: Context) -> None:
     if not file.exists():
-        raise Damaged(f"{file} is missing. To do without it, pass --from 'alf {side[1:]}=false'.")
+        without = argument("src_format", f"alf {side[1:]}=false")
+        raise Damaged(f"{file} is missing", remedy=f"To do without it, pass {without}.")
     try:
         part = read_torch(file.decompressed.data(), context.registry).to_nodes()
     except Damaged as error:
-        raise Damaged(f"in {file}, {error}") from error
+        error.within(f"in {file}")
+        raise
     if not isinstance(part, Node) or part.kind.is_sequence:
         raise Damaged(f"{file} is not a dict of modules")
     for name, entries in part.items():

@@ -1,12 +1,12 @@
 """Flax's msgpack files, as `flax.serialization.to_bytes` writes them: every container is a map with string keys."""
 
-from ckport import Checkpoint, Holds, Location
+from ckport import Checkpoint, Format, Holds, Location
 
 from .msgpack import DTYPES, holds_value, looks_like_msgpack, read_msgpack, write_msgpack
 from .placeholders import missing_arrays
 
 
-class Flax:
+class Flax(Format):
     """Flax's msgpack, from before Linen to today. A step is named checkpoint_N, where restore_checkpoint finds it.
 
     The format has no place for a structure record, so lists come back as maps keyed "0", "1".

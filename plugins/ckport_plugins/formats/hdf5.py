@@ -12,8 +12,7 @@ from operator import getitem
 from typing import Any
 
 from ckport import Damaged, Data, Error, Tensor, check_limit, dtypes, limit, note
-
-from .leftovers import listing
+from ckport.text import some
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 _BLOCK = 1 << 22
@@ -34,7 +33,7 @@ def read_hdf5(data: Data) -> Hdf5:
         walk = _Walk(data)
         tree = walk.group(file, "", ("", []))
         if walk.array_attributes:
-            note(f"Arrays in HDF5 attributes were left out: {listing(walk.array_attributes)}.", loss=True)
+            note(f"Arrays in HDF5 attributes were left out: {some(walk.array_attributes, 5)}.", loss=True)
         version = _text(_attribute(file, "keras_version", ""))
         return Hdf5(tree, _ask(list, file), version, data.slice(_end_of_file(data)))
 

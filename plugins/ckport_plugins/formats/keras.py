@@ -6,11 +6,12 @@ A path is a dataset's path in the file. Sharded weights are files `STEM_00000.we
 
 import re
 
-from ckport import Checkpoint, Damaged, Data, Error, Location, Metadata, note
+from ckport import Checkpoint, Damaged, Data, Error, Format, Location, Metadata, note
+from ckport.text import some
 
 from .hdf5 import MAGIC, Hdf5, read_hdf5
 from .json_file import read_json
-from .leftovers import listing, with_tail
+from .leftovers import with_tail
 from .zip import Archive, first_name
 
 _WEIGHTS, _INDEX = "model.weights.h5", "model.weights.json"
@@ -19,7 +20,7 @@ _WEIGHT_FILE = re.compile(r".*\.weights\.(h5|npz|json)")
 _SHARD = re.compile(r"(?P<stem>.*)_(?P<number>[0-9]{5})\.weights\.h5")
 
 
-class Keras:
+class Keras(Format):
     """Keras weights, from .h5, .weights.h5, a .keras archive or its unpacked directory, by their paths in HDF5.
 
     The model's architecture is not read.
@@ -54,7 +55,9 @@ def _checkpoint(found: Hdf5, data: Data, partial: str | None) -> Checkpoint:
 def _read_archive(source: Location) -> Checkpoint:
     archive = Archive(source.data())
     if _INDEX in archive.members and _WEIGHTS not in archive.members:
-        raise Error("its weights are in shards, which ckport does not join. Load it with Keras, and save it whole.")
+        raise Error(
+            "its weights are in shards, which ckport does not join", remedy="Load it with Keras, and save it whole."
+        )
     # Opening a member shows up a damaged name.
     others = [name for name in archive.files() if name not in (_WEIGHTS, *_DESCRIPTIONS) and archive.open(name).size]
     return with_tail(_read_model(archive.open(_WEIGHTS), others), source.data(), archive.tail, "the first zip archive")
@@ -70,8 +73,8 @@ def _read_directory(source: Location) -> Checkpoint:
 def _read_model(data: Data, other_files: list[str]) -> Checkpoint:
     weights = [name for name in other_files if _WEIGHT_FILE.fullmatch(name)]
     if assets := [name for name in other_files if not _WEIGHT_FILE.fullmatch(name)]:
-        note(f"The model's other files were left out: {listing(assets)}.", loss=True)
-    partial = f"It has more weights in {listing(weights)}." if weights else None
+        note(f"The model's other files were left out: {some(assets, 5)}.", loss=True)
+    partial = f"It has more weights in {some(weights, 5)}." if weights else None
     return _checkpoint(read_hdf5(data), data, partial)
 
 

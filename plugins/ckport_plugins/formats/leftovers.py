@@ -1,21 +1,8 @@
 """Telling the user of what a source holds beyond the tree that was read from it."""
 
-from collections.abc import Sequence
-
 from ckport import Checkpoint, Data, note
 
 _PADDING, _LONGEST_PADDING = b"\0\t\n\r ", 1 << 16
-_NAMED = 5
-
-
-def listing(names: Sequence[str]) -> str:
-    """The first few names, and a count of the rest.
-
-    >>> listing("abcdefg")
-    'a, b, c, d, e and 2 more'
-    """
-    shown = ", ".join(names[:_NAMED])
-    return shown if len(names) <= _NAMED else f"{shown} and {len(names) - _NAMED:,} more"
 
 
 def is_padding(data: Data) -> bool:

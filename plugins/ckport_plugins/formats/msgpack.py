@@ -216,7 +216,7 @@ def write_msgpack(tree: Any, out: Output) -> None:
                 write(child)
         elif isinstance(value, dict):
             if _CHUNKED in value:
-                raise Error(f"Flax keeps the key {_CHUNKED} for itself. Rename it.")
+                raise Error(f"Flax keeps the key {_CHUNKED} for itself", remedy="Rename it.")
             out.write(packer.pack_map_header(len(value)))
             for key, child in value.items():
                 out.write(packer.pack(key))

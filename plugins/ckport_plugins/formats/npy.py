@@ -8,13 +8,28 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from ckport import Checkpoint, Context, Damaged, Data, Error, Holds, Location, Output, Registry, Tensor, dtypes, note
+from ckport import (
+    Checkpoint,
+    Context,
+    Damaged,
+    Data,
+    Error,
+    Format,
+    Holds,
+    Location,
+    Output,
+    Registry,
+    Tensor,
+    argument,
+    dtypes,
+    note,
+)
 
 from .arrays import Element, array
 from .json_file import decode_text
 from .leftovers import note_tail, with_tail
 
-__all__ = ["MAGIC", "Header", "Npy", "holds_dtype", "npy_header", "read_npy", "write_npy"]
+__all__ = ["MAGIC", "Header", "Npy", "holds_dtype", "npy_header", "npy_size", "read_npy", "write_npy"]
 
 MAGIC = b"\x93NUMPY"
 _LONGEST = 1 << 16  # NumPy itself stops at 10,000
@@ -115,6 +130,16 @@ def read_npy(data: Data, registry: Registry | None = None, void: str | None = No
     return value
 
 
+def npy_size(data: Data) -> int:
+    """The bytes of the .npy record that `data` starts with. In a file of several, the next one starts there."""
+    from .pickle import load_pickle
+
+    header = Header.of(data)
+    if header.element is None:
+        return header.end + load_pickle(data.slice(header.end)).end
+    return data.slice(0, header.end).size  # refuses a record that is cut short
+
+
 def _first_record(data: Data, registry: Registry | None, void: str | None) -> tuple[Any, Data]:
     """Its value, and the bytes that follow it."""
     header = Header.of(data)
@@ -150,7 +175,7 @@ def write_npy(tensor: Tensor, out: Output) -> None:
     out.write_tensor(tensor)
 
 
-class Npy:
+class Npy(Format):
     """One NumPy array. An array of objects, as np.save makes of a dict, opens as its tree.
 
     void=DTYPE names the type of an array that NumPy saved as raw bytes, as it does bfloat16.
@@ -170,7 +195,10 @@ class Npy:
 
     def prepare(self, ckpt: Checkpoint, target: Location) -> Checkpoint:
         if () not in ckpt.tensors:
-            raise Error("npy holds exactly one tensor. Take one out with -t 'subtree PATH', or write an npz.")
+            raise Error(
+                "npy holds exactly one tensor",
+                remedy=f"Take one out with {argument('transforms', 'subtree PATH')}, or write an npz.",
+            )
         return ckpt
 
     def write(self, ckpt: Checkpoint, target: Location) -> None:

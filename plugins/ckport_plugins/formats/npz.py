@@ -10,7 +10,7 @@ from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
-from ckport import Checkpoint, Context, Damaged, Data, Holds, Location, Metadata, Node, Path, check_limit, note
+from ckport import Checkpoint, Context, Damaged, Data, Format, Holds, Location, Metadata, Node, Path, check_limit, note
 
 from .json_file import decode_text
 from .leftovers import with_tail
@@ -20,7 +20,7 @@ from .zip import Archive, ArchiveWriter, first_name
 _COMMENT = re.compile(rb"ckport (\d{1,12}) ([0-9a-f]{8})")
 
 
-class Npz:
+class Npz(Format):
     """NumPy's archives, plain or compressed. Names are split at "/"; a pickled member opens as its tree.
 
     void=DTYPE names the type of arrays that NumPy saved as raw bytes, as it does bfloat16.

@@ -1,8 +1,7 @@
 """What Flax, T5X and Orbax leave in a msgpack tree in place of an array that is stored in other files."""
 
 from ckport import Checkpoint, Path, quote_path
-
-from .leftovers import listing
+from ckport.text import some
 
 _PREFIXES = ("//GDAPlaceholder:", "PLACEHOLDER://", "AGGREGATED://")
 _DRIVERS = ("zarr", "zarr3", "n5")
@@ -16,7 +15,7 @@ def missing_arrays(ckpt: Checkpoint) -> str | None:
             paths.append(quote_path(path))
         elif type(leaf) is str and leaf in _DRIVERS and _is_driver_of_spec(ckpt, path):
             paths.append(quote_path(path[:-1]))
-    return f"It has only references to {listing(paths)}, whose data is in other files." if paths else None
+    return f"It has only references to {some(paths, 5)}, whose data is in other files." if paths else None
 
 
 def _is_driver_of_spec(ckpt: Checkpoint, path: Path) -> bool:

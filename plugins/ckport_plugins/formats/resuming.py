@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ckport import Location, note
+from ckport import Location, argument, note
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,10 @@ class RunLayout:
         """A trainer that finds no step starts from scratch, and says little or nothing."""
         was_in_run = source is not None and self._is_subdirectory(source.parent)
         if was_in_run and not self._is_subdirectory(self.directory(target, root)):
+            as_root = argument("dst_format", f"{self.format} root=true")
             note(
                 f"The trainer looks for steps in ROOT/{self.subdirectory}/, and otherwise starts from scratch. "
-                f"To make {target} a run's root, pass --to '{self.format} root=true'."
+                f"To make {target} a run's root, pass {as_root}."
             )
 
     def _has_steps(self, directory: Location) -> bool:

@@ -126,7 +126,8 @@ def _tensor(name: str, entry: Any, body: Data) -> Tensor:
     try:
         tensor = Tensor(_DTYPES[code], shape, body.slice(low, high))
     except Damaged as error:
-        raise Damaged(f"at {name!r}, {error}") from error
+        error.within(f"at {name!r}")
+        raise
     # The file's size bounds every other tensor's axes.
     if low == high and math.prod(filter(None, shape)) * dtypes.itemsize(tensor.dtype) >= 1 << 63:
         raise Damaged(f"{name!r} has the shape {shape!r:.80}, which no array can have")
@@ -135,7 +136,7 @@ def _tensor(name: str, entry: Any, body: Data) -> Tensor:
 
 def _write_file(ckpt: Checkpoint, target: Location, instead_of: Location | None) -> None:
     if (_METADATA,) in ckpt:
-        raise Error(f"safetensors keeps the name {_METADATA} for itself. Rename that tensor.")
+        raise Error(f"safetensors keeps the name {_METADATA} for itself", remedy="Rename that tensor.")
     # Widest first, as the library does, so that every tensor is aligned.
     ordered = sorted(ckpt.tensors.items(), key=lambda item: -dtypes.itemsize(item[1].dtype))
     header: dict[Any, Any] = dict.fromkeys(path[0] for path in ckpt.tensors)
@@ -160,7 +161,9 @@ def _write_file(ckpt: Checkpoint, target: Location, instead_of: Location | None)
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > _LARGEST_HEADER:
-        raise Error("its header would be over safetensors' 100 MB. Drop large plain values, or pass shard=SIZE.")
+        raise Error(
+            "its header would be over safetensors' 100 MB", remedy="Drop large plain values, or pass shard=SIZE."
+        )
     with target.create(instead_of=instead_of) as out:
         out.write(len(text).to_bytes(8, "little") + text)
         for _, tensor in ordered:

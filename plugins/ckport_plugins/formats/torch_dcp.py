@@ -6,7 +6,7 @@ The metadata puts each chunk of each tensor at a range of one of those files, an
 import math
 import re
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import Any
 
 from ckport import (
@@ -15,6 +15,7 @@ from ckport import (
     Damaged,
     Data,
     Error,
+    Format,
     Kind,
     Location,
     Node,
@@ -25,8 +26,9 @@ from ckport import (
     dtypes,
     note,
 )
+from ckport.text import some
 
-from .leftovers import listing
+from .leftovers import note_tail
 from .pickle import Global, Machine, Record, attributes, entries, is_count, plain, sizes_of
 from .torch import read_torch
 
@@ -35,12 +37,11 @@ _RANK_METADATA = re.compile(r"__\d+\.metadata")
 _SIDE_FILES = ("common.pt", "meta.pt")  # where Megatron and Lightning put what is not sharded
 
 Offsets = tuple[int, ...]
-Chunk = tuple[Offsets, Tensor]
 #: The stored bytes of each chunk, by its tensor's name and its offsets; for any other value, by its name and None.
 Ranges = dict[tuple[str, Offsets | None], Data]
 
 
-class TorchDcp:
+class TorchDcp(Format):
     """A directory that torch.distributed.checkpoint saved, on any number of ranks, as whole tensors.
 
     Example: ckport convert checkpoint/ model.safetensors -t 'subtree model'
@@ -54,17 +55,20 @@ class TorchDcp:
             return source.parent
         if source.name.endswith(".distcp") and source.is_file():
             raise Damaged(
-                f"it holds only one rank's chunks. Their names and places are in {_METADATA}, which is missing"
+                f"it holds only one rank's chunks. Their names and places are in {_METADATA}, which is missing",
+                remedy=f"Put the {_METADATA} of the same save beside it.",
             )
         return None
 
     def read(self, source: Location, context: Context) -> Checkpoint:
         if _has_rank_metadata(source) and not (source / _METADATA).exists():
             raise Error(
-                "each rank saved its own metadata, which ckport does not join. "
-                "Load it with torch, and save it again with use_collectives=True."
+                "each rank saved its own metadata, which ckport does not join",
+                remedy="Load it with torch, and save it again with use_collectives=True.",
             )
-        metadata = Machine((source / _METADATA).data()).load().root
+        found = Machine((source / _METADATA).data()).load()
+        note_tail(found.tail, f"the pickle in {_METADATA}")
+        metadata = found.root
         ranges = _ranges(source, entries(_field(metadata, "storage_data")))
         paths = entries(_fields(metadata).get("planner_data") or {})
         tree = Node()
@@ -95,6 +99,7 @@ def _field(record: Any, name: str) -> Any:
 def _ranges(directory: Location, places: dict[Any, Any]) -> Ranges:
     ranges: Ranges = {}
     files: dict[str, Location] = {}
+    ends: dict[str, int] = {}
     for index, place in places.items():
         if _fields(place).get("transform_descriptors"):
             raise Error("it was saved with a stream transform, such as compression, which ckport does not undo.")
@@ -103,8 +108,11 @@ def _ranges(directory: Location, places: dict[Any, Any]) -> Ranges:
         if type(name) is not str or type(file) is not str or not is_count(start) or not is_count(length):
             raise Damaged(f"its {_METADATA} gives a malformed place for a chunk")
         rank = files.setdefault(file, directory / file)
+        ends[file] = max(ends.get(file, 0), start + length)
         stored = Data.later(length, partial(_as_torch_file, rank.data().slice(start, start + length), rank))
         ranges[name, None if offsets is None else sizes_of(offsets)] = stored
+    for file, end in ends.items():
+        note_tail(files[file].data().slice(end), f"the last chunk in {file}")
     _note_unused(directory, [name for name in directory.names() if name not in files])
     return ranges
 
@@ -113,7 +121,7 @@ def _note_unused(directory: Location, names: list[str]) -> None:
     # A rank that has nothing to save leaves an empty file.
     unused = [name for name in names if name in _SIDE_FILES or (name.endswith(".distcp") and (directory / name).head)]
     if unused:
-        note(f"Files that {directory / _METADATA} does not list were left out: {listing(unused)}.", loss=True)
+        note(f"Files that {directory / _METADATA} does not list were left out: {some(unused, 5)}.", loss=True)
 
 
 def _range(ranges: Ranges, name: str, offsets: Offsets | None) -> Data:
@@ -126,8 +134,8 @@ def _as_torch_file(stored: Data, file: Location) -> Data:
     """`stored`, unless its file is of another kind. Looking waits until a chunk is read, since listing works anyway."""
     if file.head[5:9] == b"\0\0\0{":
         raise Error(
-            "its chunks were saved as safetensors, which ckport does not read. "
-            "Load it with torch, and save it again in the default serialization format."
+            "its chunks were saved as safetensors, which ckport does not read",
+            remedy="Load it with torch, and save it again in the default serialization format.",
         )
     return stored
 
@@ -161,34 +169,24 @@ def _tensor(name: str, described: Record, ranges: Ranges, registry: Registry) ->
     dtype, shape = _dtype(_field(described, "properties")), sizes_of(_field(described, "size"))
     if type(listed := _field(described, "chunks")) not in (list, tuple):
         raise Damaged(f"its {_METADATA} does not list the chunks of '{name}'")
-
-    def load(stored: Data, expected: str) -> Data:
-        found = read_torch(stored, registry).tensors.get(())
-        if found is None or str(found) != expected:
-            raise Damaged(f"a chunk of '{name}' is {found}, not {expected}")
-        return found.data
-
     chunks: dict[Offsets, Tensor] = {}
     for chunk in listed:
         offsets, sizes = sizes_of(_field(chunk, "offsets")), sizes_of(_field(chunk, "sizes"))
         if not len(offsets) == len(sizes) == len(shape):
             raise Damaged(f"a chunk of '{name}' does not have its {len(shape)} axes")
         if nbytes := math.prod(sizes) * dtypes.itemsize(dtype):
-            data = Data.later(nbytes, partial(load, _range(ranges, name, offsets), f"{dtype}{list(sizes)}"))
+            stored = _range(ranges, name, offsets)
+            data = Data.later(nbytes, partial(_chunk, stored, registry, name, f"{dtype}{list(sizes)}"))
             chunks[offsets] = Tensor(dtype, sizes, data)
-    whole = _assemble(list(chunks.items()), 0) if chunks else Tensor(dtype, shape, Data.of(b""))
-    if whole.shape != shape:
-        raise Damaged(f"the chunks of '{name}' make {whole}, not the shape {list(shape)}")
-    return whole
+    try:
+        return Tensor.from_pieces(dtype, shape, chunks.items())
+    except Damaged as error:
+        error.within(f"at '{name}'")
+        raise
 
 
-def _assemble(chunks: list[Chunk], axis: int) -> Tensor:
-    if axis == len(chunks[0][0]):
-        return chunks[0][1]
-    bands, end = [], 0
-    for start, band in groupby(sorted(chunks, key=lambda chunk: chunk[0][axis]), lambda chunk: chunk[0][axis]):
-        if start != end:
-            raise Damaged("the chunks of a tensor overlap or leave a gap")
-        bands.append(_assemble(list(band), axis + 1))
-        end += bands[-1].shape[axis]
-    return Tensor.concat(bands, axis)
+def _chunk(stored: Data, registry: Registry, name: str, expected: str) -> Data:
+    found = read_torch(stored, registry).tensors.get(())
+    if found is None or str(found) != expected:
+        raise Damaged(f"a chunk of '{name}' is {found}, not {expected}")
+    return found.data

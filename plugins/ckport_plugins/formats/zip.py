@@ -13,6 +13,8 @@ from zlib_ng import zlib_ng
 
 from ckport import Damaged, Data, Error, Output, Tensor, check_limit
 
+from .inflating import inflated
+
 __all__ = ["Archive", "ArchiveWriter", "first_name"]
 
 _LOCAL = struct.Struct("<4sHHHHHIIIHH")
@@ -120,7 +122,9 @@ class Archive:
         if local_name != name.encode(_encoding(flags)):
             raise Damaged(f"the member that its directory calls '{name}' has another name in its own header")
         if flags & _ENCRYPTED or method not in (_STORED, _DEFLATED):
-            raise Error(f"its member '{name}' is encrypted, or compressed by method {method}. Pack it again plainly.")
+            raise Error(
+                f"its member '{name}' is encrypted, or compressed by method {method}", remedy="Pack it again plainly."
+            )
         if method == _DEFLATED:
             check_limit("inflation", size // max(packed, 1), "decompressed bytes for each compressed one")
         length += _LOCAL.size + extra
@@ -205,17 +209,10 @@ def _widened(numbers: list[int], extra: bytes) -> list[int]:
 
 
 def _inflate(packed: Data, name: str, *, skip: int = 0, step: int = _CHUNK) -> Iterator[bytes]:
-    inflater = zlib_ng.decompressobj(-15)
-    for start in range(0, packed.size, step):
-        chunk, out = packed.read(start, min(start + step, packed.size)), b""
-        while (chunk or len(out) == step) and not inflater.eof:
-            try:
-                out = inflater.decompress(chunk, step)
-            except zlib_ng.error as error:  # type: ignore[misc]
-                raise Damaged(f"its member '{name}' does not decompress ({error})") from error
-            chunk = inflater.unconsumed_tail
-            yield out[skip:]
-            skip = max(skip - len(out), 0)
+    chunks = (packed.read(start, min(start + step, packed.size)) for start in range(0, packed.size, step))
+    for block in inflated(chunks, f"its member '{name}'", step, is_raw=True):
+        yield block[skip:]
+        skip = max(skip - len(block), 0)
 
 
 @dataclass(slots=True)
@@ -238,7 +235,7 @@ class ArchiveWriter:
         """A member that holds `content`, followed by the bytes of `tensor`."""
         out, encoded, offset = self._out, name.encode(), self._out.tell()
         if len(encoded) > 0xFFFF or "\0" in name:
-            raise Error(f"{name[:80]!r} cannot name a member of a zip archive. Rename it.")
+            raise Error(f"{name[:80]!r} cannot name a member of a zip archive", remedy="Rename it.")
         size = len(content) + (tensor.nbytes if tensor else 0)
         extra = struct.pack("<HHQQ", 1, 16, size, size) if size >= _WIDE else b""
         if self._align > 1:

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from ckport import Error, Kind, Node, Tensor, dtypes
+from ckport import Error, Framework, Kind, Node, Tensor, dtypes
 
 
-class Jax:
+class Jax(Framework):
     def expand(self, value: Any) -> Any:
         if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
             return _tensor(value)
@@ -43,11 +43,12 @@ class Jax:
 def _check(array: Any) -> None:
     name = array.dtype.name
     if name not in dtypes.STANDARD and not (name in dtypes.EXTENDED and hasattr(jax.numpy, name)):
-        raise Error(f"JAX has no arrays of {name}. Drop them with a transform, or load into NumPy.")
+        raise Error(f"JAX has no arrays of {name}", remedy="Drop them with a transform, or load into NumPy.")
     if (narrow := jax.dtypes.canonicalize_dtype(array.dtype)) != array.dtype:
         raise Error(
-            f"JAX would narrow {name} to {narrow}. Call jax.config.update('jax_enable_x64', True) first, "
-            f"or apply the transform 'cast {narrow} PATTERN'."
+            f"JAX would narrow {name} to {narrow}",
+            remedy=f"Call jax.config.update('jax_enable_x64', True) first, or apply the transform 'cast {narrow} "
+            "PATTERN'.",
         )
 
 
@@ -64,14 +65,18 @@ def _tensor(value: Any) -> Tensor:
 
 def _fetch(array: Any) -> Any:
     if array.is_deleted():
-        raise Error("the array has been deleted, as a donated one is. Save the result of the step, not its input.")
+        raise Error(
+            "the array has been deleted, as a donated one is", remedy="Save the result of the step, not its input."
+        )
     if not array.is_fully_addressable and not array.is_fully_replicated:
-        raise Error("the array is spread over several hosts. Gather it first, with multihost_utils.process_allgather.")
+        raise Error(
+            "the array is spread over several hosts", remedy="Gather it first, with multihost_utils.process_allgather."
+        )
     return np.asarray(array.copy())  # an array keeps its copy on the host for as long as it lives
 
 
 def _no_values() -> Any:
-    raise Error("there is a shape and a dtype, but no values. Use concrete arrays.")
+    raise Error("there is a shape and a dtype, but no values", remedy="Use concrete arrays.")
 
 
 def _is_key(value: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ckport import Checkpoint, Empty, Error, Path, Tensor, dtypes
+from ckport import Checkpoint, Empty, Error, Framework, Path, Tensor, dtypes
 
 # torch names dtypes narrower than a byte too, but packs them differently or cannot compute with them.
 _EXTENDED = {name for name in dtypes.EXTENDED if name.startswith(("bfloat", "float8", "complex"))}
@@ -15,24 +15,24 @@ _DTYPES = {name: getattr(torch, name) for name in dtypes.STANDARD | _EXTENDED if
 _CARRIERS = {1: "uint8", 2: "int16", 4: "int32"}
 
 
-class Torch:
+class Torch(Framework):
     def __init__(self) -> None:
         # A state_dict has a separate object for each name of a tied weight. The source is held, for its address.
         self._views: dict[tuple[Any, ...], tuple[Any, Tensor]] = {}
 
     def expand(self, value: Any) -> Any:
         if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
-            raise Error(f"a {type(value).__name__} is code as well as data. Pass its state_dict().")
+            raise Error(f"a {type(value).__name__} is code as well as data", remedy="Pass its state_dict().")
         if not isinstance(value, torch.Tensor):
             return NotImplemented
         dtype = str(value.dtype).removeprefix("torch.")
         if value.layout is not torch.strided or value.is_nested or dtype not in _DTYPES:
             raise Error(
-                f"a tensor of {value.dtype} and {value.layout} is not a dense array of a dtype that ckport knows. "
-                "Call its to_dense() or dequantize() first."
+                f"a tensor of {value.dtype} and {value.layout} is not a dense array of a dtype that ckport knows",
+                remedy="Call its to_dense() or dequantize() first.",
             )
         if hasattr(value, "full_tensor"):
-            raise Error("a DTensor holds only this rank's shard. Call its full_tensor() on every rank first.")
+            raise Error("a DTensor holds only this rank's shard", remedy="Call its full_tensor() on every rank first.")
         if value.is_meta or not value.numel():
             return _tensor(value, dtype)
         view = value.device, value.data_ptr(), dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
@@ -51,7 +51,9 @@ class Torch:
     def from_numpy(self, array: Any) -> Any:
         name = array.dtype.name
         if name not in _DTYPES:
-            raise Error(f"torch has no tensors of {name}. Cast or drop them with a transform, or load into NumPy.")
+            raise Error(
+                f"torch has no tensors of {name}", remedy="Cast or drop them with a transform, or load into NumPy."
+            )
         if name in dtypes.STANDARD:
             return torch.from_numpy(array)
         return torch.from_numpy(array.view(_CARRIERS[array.itemsize])).view(_DTYPES[name])
@@ -71,7 +73,7 @@ def _tensor(value: Any, dtype: str) -> Tensor:
 
 def _numpy(value: Any, dtype: str) -> Any:
     if value.is_meta:
-        raise Error("the tensor is on the meta device, where it has no values. Use a model with real weights.")
+        raise Error("the tensor is on the meta device, where it has no values", remedy="Use a model with real weights.")
     value = value.detach().cpu().resolve_conj().resolve_neg()
     if dtype in dtypes.STANDARD:
         return value.numpy()

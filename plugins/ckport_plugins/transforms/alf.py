@@ -83,11 +83,12 @@ def _refuse_shifted_layers(key: str, state: Node, path: Path) -> None:
         if found := next((other for other in state if str(other).startswith(earlier)), None):
             raise Error(
                 f"the number of {quote_path((*path, key))} among _nets depends on the network's configuration, since "
-                f"'{found}' comes before it. Rename that network's keys first, with -t rename."
+                f"'{found}' comes before it",
+                remedy="Rename that network's keys first, with the transform rename.",
             )
 
 
 def _unused(new: str, old: str, state: Node, path: Path) -> str:
     if new in state:
-        raise Error(f"{quote_path((*path, old))} would replace {quote_path((*path, new))}. Drop one of them.")
+        raise Error(f"{quote_path((*path, old))} would replace {quote_path((*path, new))}", remedy="Drop one of them.")
     return new

@@ -55,7 +55,9 @@ def _each_collection(change: Callable[[Node, Path], Any]) -> Transform:
 
         result = walk(ckpt.to_nodes(), ())
         if not found:
-            raise Error("it has no 'params' collection. If these are bare parameters, apply 'nest params' first.")
+            raise Error(
+                "it has no 'params' collection", remedy="If these are bare parameters, apply 'nest params' first."
+            )
         return from_nodes(result, ckpt)
 
     return apply

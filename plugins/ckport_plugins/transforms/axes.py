@@ -16,7 +16,7 @@ def transpose(axes: tuple[int, ...], *patterns: Pattern, optional: bool = False)
 
     def change(tensor: Tensor) -> Tensor:
         if len(axes) != len(tensor.shape):
-            raise Error(f"{tensor} does not have {len(axes)} axes. Add a pattern that leaves it out.")
+            raise Error(f"{tensor} does not have {len(axes)} axes", remedy="Add a pattern that leaves it out.")
         return tensor.transpose(axes)
 
     return _each(change, patterns, optional)
@@ -28,7 +28,7 @@ def reshape(shape: tuple[int, ...], *patterns: Pattern, optional: bool = False) 
     Example: -t 'reshape 768,12,-1 **/query/kernel'
     """
     if shape.count(-1) > 1 or any(size < -1 for size in shape):
-        raise Error(f"{list(shape)} is not a shape. Only one size may be negative, and that is -1.")
+        raise Error(f"{list(shape)} is not a shape", remedy="Only one size may be negative, and that is -1.")
     known = math.prod(size for size in shape if size != -1)
 
     def change(tensor: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def merge_axes(a: int, b: int, *patterns: Pattern, optional: bool = False) -> Tr
     def change(tensor: Tensor) -> Tensor:
         first, last, shape = checked_axis(tensor, a), checked_axis(tensor, b), tensor.shape
         if first >= last:
-            raise Error(f"axis {a} of {tensor} does not come before axis {b}. To reorder axes, use transpose.")
+            raise Error(f"axis {a} of {tensor} does not come before axis {b}", remedy="To reorder axes, use transpose.")
         return tensor.reshape((*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
 
     return _each(change, patterns, optional)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from ckport import Checkpoint, Context, Error, Kind, Node, Path, Tensor, Transform, dtypes, note, quote_path
+from ckport import Checkpoint, Context, Error, Kind, Node, Path, Tensor, Transform, argument, dtypes, note, quote_path
 
 from .common import exists, from_nodes, listed, located, stacked
 
@@ -39,7 +39,10 @@ def average(
         raise Error("it takes either other checkpoints or last=N.")
     if last is not None:
         if last < 1 or step is not None:
-            raise Error("last= counts steps back from the source's, which --step chooses. It is 1 or more.")
+            raise Error(
+                f"last= counts steps back from the source's, which {argument('step')} chooses",
+                remedy="It is 1 or more.",
+            )
         others = tuple(context.history(last - 1))
         note(f"average took the source and steps {[other.metadata.step for other in others]} of its run.")
 
@@ -79,20 +82,18 @@ def _accumulator(tensor: Tensor) -> str | None:
 
 def _mean(tensors: Sequence[Tensor]) -> Tensor:
     first, wide = tensors[0], _accumulator(tensors[0])
-    if wide is None:
-        return first
+    return first if wide is None else Tensor.from_function(partial(_mean_of_blocks, wide), *tensors, elementwise=True)
 
-    def mean(*blocks: Any) -> Any:
-        import numpy as np
 
-        with np.errstate(all="ignore"):
-            total = blocks[0].astype(wide)
-            for block in blocks[1:]:
-                total += block.astype(wide)
-            total /= len(blocks)
-            return total.astype(blocks[0].dtype)
+def _mean_of_blocks(wide: str, *blocks: Any) -> Any:
+    import numpy as np
 
-    return Tensor.from_function(mean, *tensors, elementwise=True)
+    with np.errstate(all="ignore"):
+        total = blocks[0].astype(wide)
+        for block in blocks[1:]:
+            total += block.astype(wide)
+        total /= len(blocks)
+        return total.astype(blocks[0].dtype)
 
 
 def _across(
@@ -153,7 +154,9 @@ def _counterparts(
     ]
     if problems:
         more = problems[1:_MOST_LISTED] + [f"and {len(problems) - _MOST_LISTED} more"] * (len(problems) > _MOST_LISTED)
-        raise Error(f"{_name(theirs)} does not fit: {problems[0]}. Name a part that they share with at=PATH.", more)
+        raise Error(
+            f"{_name(theirs)} does not fit: {problems[0]}", more, remedy="Name a part that they share with at=PATH."
+        )
     return found
 
 
@@ -175,7 +178,9 @@ def _filled(ours: Any, theirs: Any, path: Path, filled: list[Path]) -> Any:
             return Node(theirs.kind, {key: merged[key] for key in theirs})
         return Node(ours.kind, merged)
     if any(isinstance(a, Node) and a and b is not None for a, b in [(ours, theirs), (theirs, ours)]):
-        raise Error(f"{quote_path(path)} is a container in one checkpoint and a leaf in the other. Drop the source's.")
+        raise Error(
+            f"{quote_path(path)} is a container in one checkpoint and a leaf in the other", remedy="Drop the source's."
+        )
     if isinstance(ours, Tensor) and isinstance(theirs, Tensor) and ours.shape != theirs.shape:
         note(f"merge kept {quote_path(path)} as {ours}, though the other has {theirs}. To take that, drop it first.")
     return ours

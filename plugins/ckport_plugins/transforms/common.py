@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ckport import Checkpoint, Error, Node, Path, Pattern, Tensor, quote_path
+from ckport.text import some
 
 
 def chosen(ckpt: Checkpoint, patterns: Sequence[Pattern], optional: bool) -> list[Path]:
@@ -46,7 +47,7 @@ def member(tensor: Tensor, position: int, axis: int = 0) -> Tensor:
     """One element along an axis, without that axis."""
     axis = checked_axis(tensor, axis)
     if not -tensor.shape[axis] <= position < tensor.shape[axis]:
-        raise Error(f"axis {axis} of {tensor} has no element {position}. They count from 0.")
+        raise Error(f"axis {axis} of {tensor} has no element {position}", remedy="They count from 0.")
     position %= tensor.shape[axis]
     return tensor.slice(axis, position, position + 1).reshape(tensor.shape[:axis] + tensor.shape[axis + 1 :])
 
@@ -54,7 +55,7 @@ def member(tensor: Tensor, position: int, axis: int = 0) -> Tensor:
 def checked_axis(tensor: Tensor, axis: int) -> int:
     """`axis`, counted from the front."""
     if not -len(tensor.shape) <= axis < len(tensor.shape):
-        raise Error(f"{tensor} has no axis {axis}. Add a pattern that leaves it out.")
+        raise Error(f"{tensor} has no axis {axis}", remedy="Add a pattern that leaves it out.")
     return axis % len(tensor.shape)
 
 
@@ -108,9 +109,8 @@ def children(value: object) -> Node:
 
 
 def listed(paths: Iterable[Path], most: int = 3) -> str:
-    """The first few paths, and a count of the rest."""
-    names = [quote_path(path) for path in paths]
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    """`some` of the paths, as messages quote them."""
+    return some(map(quote_path, paths), most)
 
 
 @contextmanager
@@ -119,4 +119,5 @@ def naming(path: Path) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        raise Error(f"at {quote_path(path)}, {error}") from error
+        error.within(f"at {quote_path(path)}")
+        raise

@@ -11,6 +11,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any
 
 from ckport import Checkpoint, Data, Error, Kind, Node, Path, Tensor, Transform, note, quote_path
@@ -93,9 +94,11 @@ class _TrainState:
         if children(root.get("target")):
             found = {(): root}
         if not found:
-            raise Error("it has no flax.optim optimizer, which has a 'target'. For bare parameters, use pre-linen.")
+            raise Error(
+                "it has no flax.optim optimizer, which has a 'target'", remedy="For bare parameters, use pre-linen."
+            )
         if len(found) > 1:
-            raise Error(f"it has several optimizers: {listed(found)}. Drop all but one first.")
+            raise Error(f"it has several optimizers: {listed(found)}", remedy="Drop all but one first.")
         (optimizer,) = found.values()
         params, slots = optimizer["target"], children(optimizer.get("state")).get("param_states")
         if children(params.get("params")) and params.keys() <= {"params", "module"}:
@@ -117,7 +120,9 @@ class _TrainState:
         """One renaming for all the trees. Numbered alone, the statistics would skip the layers that have none."""
         guide = _with_modules(self.params, self.stats)
         if self.whole_paths and guide != self.params and _is_linen(self.params):
-            raise Error("the parameters have Linen's names already, and the statistics do not. Leave out pre-linen.")
+            raise Error(
+                "the parameters have Linen's names already, and the statistics do not", remedy="Leave out pre-linen."
+            )
         return lambda tree: renumbered(tree, guide)
 
     def count(self) -> Tensor:
@@ -126,18 +131,20 @@ class _TrainState:
         if isinstance(step, int):
             return Tensor("int32", (), Data.of(step.to_bytes(4, "little", signed=True)))
         if not isinstance(step, Tensor):
-            raise Error("the optimizer has no 'state/step'. To keep only the model, use linen-variables.")
+            raise Error("the optimizer has no 'state/step'", remedy="To keep only the model, use linen-variables.")
         if step.shape:
-            raise Error(f"the optimizer's step is {step}, as if replicated over devices. Apply 'index 0' first.")
-        return Tensor.from_function(lambda block: block.astype("int32"), step, dtype="int32", elementwise=True)
+            raise Error(
+                f"the optimizer's step is {step}, as if replicated over devices", remedy="Apply 'index 0' first."
+            )
+        return Tensor.from_function(methodcaller("astype", "int32"), step, dtype="int32", elementwise=True)
 
     def optimizer_name(self) -> str:
         names = {tuple(sorted(map(str, children(slots)))) for slots in _per_parameter(self.params, self.slots)}
         if self.slots is None or len(names) > 1 or not names <= _OPTIMIZERS.keys():
             slots = ", ".join(sorted({name for each in names for name in each})) or "none"
             raise Error(
-                f"the optimizer's slots ({slots}) are not those of one GradientDescent, Momentum or Adam. "
-                "To keep only the model, use 'subtree' or linen-variables."
+                f"the optimizer's slots ({slots}) are not those of one GradientDescent, Momentum or Adam",
+                remedy="To keep only the model, use 'subtree' or linen-variables.",
             )
         return _OPTIMIZERS[next(iter(names), ())]
 
@@ -180,7 +187,7 @@ def _statistics(root: Node) -> tuple[Node, Path, bool]:
     }
     found = {path: node for path, node in places.items() if node and (path[-1] == "batch_stats" or _by_path(node))}
     if len(found) > 1:
-        raise Error(f"it has several sets of statistics: {listed(found)}. Drop all but one first.")
+        raise Error(f"it has several sets of statistics: {listed(found)}", remedy="Drop all but one first.")
     path, saved = next(iter(found.items()), ((), Node()))
     if not saved or not _by_path(saved):
         return saved, path, False
@@ -190,7 +197,9 @@ def _statistics(root: Node) -> tuple[Node, Path, bool]:
         for part in filter(None, key.split("/")):
             node = node.setdefault(part, Node())
         if not isinstance(values, Node):
-            raise Error(f"{quote_path((*path, key))} is a bare value, and Linen's variables have names. Drop it first.")
+            raise Error(
+                f"{quote_path((*path, key))} is a bare value, and Linen's variables have names", remedy="Drop it first."
+            )
         node.update(values)
     return stats, path, True
 

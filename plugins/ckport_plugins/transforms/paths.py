@@ -42,7 +42,7 @@ def drop(*patterns: Pattern, optional: bool = False) -> Transform:
     def apply(ckpt: Checkpoint) -> Checkpoint:
         dropped = set(ckpt.match(*patterns, optional=optional))
         if len(dropped) == len(ckpt):
-            raise Error("nothing would be left. Use a narrower pattern.")
+            raise Error("nothing would be left", remedy="Use a narrower pattern.")
         return ckpt.replace({path: leaf for path, leaf in ckpt.items() if path not in dropped})
 
     return apply
@@ -59,7 +59,7 @@ def copy(path: Path, new: Path, *, overwrite: bool = False) -> Transform:
     def apply(ckpt: Checkpoint) -> Checkpoint:
         branch, target = ckpt.subtree(path).map_tensors(independent), located(ckpt, new)
         if exists(ckpt, target) and not overwrite:
-            raise Error(f"{quote_path(target)} exists already. Add overwrite=true to replace it.")
+            raise Error(f"{quote_path(target)} exists already", remedy="Add overwrite=true to replace it.")
         return ckpt.graft(target, branch)
 
     return apply
@@ -71,7 +71,7 @@ def split(sep: str, *, at: Path = ()) -> Transform:
     Example: -t 'split .'
     """
     if not sep:
-        raise Error("the separator is empty. Give one, as in 'split .'.")
+        raise Error("the separator is empty", remedy="Give one, as in 'split .'.")
 
     def nested(path: Path) -> Path:
         return tuple(piece for part in path for piece in (part.split(sep) if isinstance(part, str) else [part]))

@@ -28,7 +28,9 @@ class _Rule:
         try:
             compiled.sub(new, "")
         except (re.error, IndexError) as error:
-            raise Error(f"{where}'{new}' cannot replace '{regex}': {error}. Groups are \\1 or \\g<name>.") from None
+            raise Error(
+                f"{where}'{new}' cannot replace '{regex}': {error}", remedy="Groups are \\1 or \\g<name>."
+            ) from None
         return cls(compiled, new, where)
 
 
@@ -44,11 +46,11 @@ def rename(
     if rules is not None and regex is None and new is None:
         parsed = list(_read(rules))
         if not parsed:
-            raise Error(f"{rules} has no rules. Write one 'REGEX NEW' a line.")
+            raise Error(f"{rules} has no rules", remedy="Write one 'REGEX NEW' a line.")
     elif rules is None and regex is not None and new is not None:
         parsed = [_Rule.parse(regex, new)]
     else:
-        raise Error("it takes either REGEX and NEW, or rules=FILE. To remove what matches, write '' for NEW.")
+        raise Error("it takes either REGEX and NEW, or rules=FILE", remedy="To remove what matches, write '' for NEW.")
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
         texts = {path: path_text(path) for path in ckpt}
@@ -56,7 +58,7 @@ def rename(
             matched = [path for path, text in texts.items() if rule.regex.search(text)]
             if not matched and not optional:
                 now = listed(map(parse_path, texts.values()))
-                raise Error(f"{rule.where}no path matches '{rule.regex.pattern}'. Paths include {now}.")
+                raise Error(f"{rule.where}no path matches '{rule.regex.pattern}'", remedy=f"Paths include {now}.")
             texts.update({path: rule.regex.sub(rule.new, texts[path]) for path in matched})
         return ckpt.map_paths(lambda old: _moved(ckpt, old, texts[old]))
 
@@ -68,7 +70,7 @@ def _moved(ckpt: Checkpoint, old: Path, text: str) -> Path:
         return old
     new = parse_path(text)
     if new.count("") > old.count(""):
-        raise Error(f"{quote_path(old)} would become '{text}', which has an empty part. Match the / as well.")
+        raise Error(f"{quote_path(old)} would become '{text}', which has an empty part", remedy="Match the / as well.")
     # A number is an int if it was one before the move, or if it now joins ints.
     return tuple(a if isinstance(a, int) else b for a, b in zip(retyped(new, old), located(ckpt, new), strict=True))
 
@@ -82,7 +84,9 @@ def _read(file: Location) -> Iterator[_Rule]:
         if len(words) == 2 and "->" not in words:
             yield _Rule.parse(_unquoted(words[0]), _unquoted(words[1]), where)
         elif words:
-            raise Error(f"{where}a rule is two words, REGEX NEW. Quote a word with spaces, and write '' for nothing.")
+            raise Error(
+                f"{where}a rule is two words, REGEX NEW", remedy="Quote a word with spaces, and write '' for nothing."
+            )
 
 
 def _text(file: Location) -> str:
@@ -93,7 +97,7 @@ def _text(file: Location) -> str:
             return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
         except UnicodeDecodeError:
             pass
-    raise Error(f"{file} is not a text file of rules. Save it as UTF-8.")
+    raise Error(f"{file} is not a text file of rules", remedy="Save it as UTF-8.")
 
 
 def _unquoted(word: str) -> str:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from ckport import Checkpoint, Error, Path, Tensor, Transform, note, quote_path
 
+from ..trax_state import weights_path
 from .common import independent, listed
 
 
@@ -65,18 +66,7 @@ def transplant(*, into: Checkpoint | None = None, at: Path | None = None, step: 
 
 def _weights_of(ckpt: Checkpoint, at: Path | None) -> Path:
     """Where to look. The optimizer's slots and the state mirror the weights, and must not be taken for them."""
-    if at is not None:
-        return ckpt.find(at)
-    keys = ckpt.children()
-    for key in ("flat_weights", "weights"):
-        if key in keys:
-            return (key,)
-    # ((weights, slots, opt_params), step, History, state), or PPO's with the step third.
-    if len(keys) in (3, 4) and len(inner := ckpt.children((keys[0],))) == 3:
-        steps = [ckpt.get((key,)) for key in keys[1:3]]
-        if any(isinstance(step, int) or (isinstance(step, Tensor) and not step.shape) for step in steps):
-            return keys[0], inner[0]
-    return ()
+    return weights_path(ckpt) if at is None else ckpt.find(at)
 
 
 def _sequences(ckpt: Checkpoint, root: Path) -> dict[Path, list[_Layer]]:
@@ -123,11 +113,12 @@ def _language_model(ckpt: Checkpoint, at: Path | None) -> _Decoder:
     if not outermost:
         raise Error(
             f"there is no TransformerLM in {quote_path(root)}: no list of layers starts with an embedding and ends "
-            "with a Dense. The source is the world model, and into= names the policy."
+            "with a Dense",
+            remedy="The source is the world model, and into= names the policy.",
         )
     if len(outermost) > 1:
         remedy = "Choose one with at=PATH, or with 'subtree PATH' before a transplant into a policy."
-        raise Error(f"there are several TransformerLMs, at {listed(outermost)}. {remedy}")
+        raise Error(f"there are several TransformerLMs, at {listed(outermost)}", remedy=remedy)
     return _Decoder(outermost[0], [weight for layer in found[outermost[0]] for weight in layer][:-2])
 
 
@@ -155,7 +146,9 @@ def _places(policy: Checkpoint, decoder: _Decoder, at: Path | None) -> list[_Dec
     if not places:
         raise _mismatch(decoder, [weights for _, weights, _ in candidates], root)
     if len(places) > 1 and at is None and not _are_towers([place.path for place in places]):
-        raise Error(f"the decoder fits the policy at {listed(place.path for place in places)}. Choose with at=PATH.")
+        raise Error(
+            f"the decoder fits the policy at {listed(place.path for place in places)}", remedy="Choose with at=PATH."
+        )
     return places
 
 
@@ -201,4 +194,6 @@ def _mismatch(decoder: _Decoder, candidates: Sequence[list[_Weight]], root: Path
             cause = f"the decoder goes on with {decoder.weights[count]}, where the policy's ends with {nearest[-1]}"
         else:
             cause = f"the decoder ends with {decoder.weights[-1]}, where the policy's goes on with {nearest[count]}"
-    return Error(f"{cause}. Build both with the same sizes and number of layers, or name another place with at=PATH.")
+    return Error(
+        cause, remedy="Build both with the same sizes and number of layers, or name another place with at=PATH."
+    )

@@ -8,9 +8,9 @@ import dataclasses
 import re
 from typing import Any
 
-from ckport import Checkpoint, Context, Error, Kind, Location, Node, Step, note
+from ckport import Checkpoint, Context, Error, Format, Kind, Location, Node, Step, argument, note
 
-from ..pickle import Pickle, Protocol, read_pickle, registered_only, write_pickle
+from ..pickle import Pickle, Pickler, Protocol, read_pickle, registered_only
 from ..resuming import RunLayout, note_if_relabelled
 from . import attribute_files, orbax_step
 
@@ -22,7 +22,7 @@ _UNREAD = {"replay_buffer": "not read"}  # as `metadata.details`, which `inspect
 _FROZEN = Kind("dict", "flax.core.frozen_dict.FrozenDict")
 
 
-class Dopamine:
+class Dopamine(Format):
     """A Dopamine run at its latest finished iteration, or one bundle. replay=true adds any buffer under replay/.
 
     root=true makes the destination a Runner's base directory, with the files in checkpoints/.
@@ -37,6 +37,8 @@ class Dopamine:
         return _iteration_of(source) is not None and "current_iteration" in base.children()
 
     def locate(self, source: Location) -> Location | None:
+        if source.name.isdecimal() and orbax_step.exists(source.parent, int(source.name)):
+            return _bundle_of_buffer(source)
         match = re.fullmatch(rf".+_ckpt\.(\d+)\.gz|{re.escape(_SENTINEL)}(\d+)", source.name)
         bundle = source.parent / f"ckpt.{match[1] or match[2]}" if match and source.exists() else None
         return bundle if bundle is not None and bundle.exists() else None
@@ -75,7 +77,7 @@ class Dopamine:
                 attribute_files.check_complete(buffer, source)
             return ckpt.graft((_REPLAY,), Checkpoint.from_tree(buffer))
         if replay is None and iteration is not None and _buffer_files(directory, iteration):
-            note("The replay buffer was not read. --from 'dopamine replay=true' adds it; replay=false does without.")
+            note(f"The replay buffer was not read. {_asking_for_buffer()} adds it; replay=false does without.")
             return ckpt.with_metadata(details=_UNREAD)
         return ckpt
 
@@ -84,11 +86,17 @@ class Dopamine:
     ) -> Checkpoint:
         bundle = ckpt.to_nodes()
         if not _is_dict(bundle):
-            raise Error("a bundle is a dict, with entries such as online_params. Build one with -t 'nest NAME'.")
+            raise Error(
+                "a bundle is a dict, with entries such as online_params",
+                remedy=f"Build one with {argument('transforms', 'nest NAME')}.",
+            )
         if type(step) is not int or step < 0:
-            raise Error(f"Dopamine's iterations are whole numbers from 0, not {step}. Pass step=N.")
+            raise Error(f"Dopamine's iterations are whole numbers from 0, not {step}", remedy="Pass step=N.")
         if _REPLAY in bundle and not _is_dict(bundle[_REPLAY]):
-            raise Error(f"'{_REPLAY}' is written as the replay buffer, which is a dict. Rename or drop it with -t.")
+            raise Error(
+                f"'{_REPLAY}' is written as the replay buffer, which is a dict",
+                remedy="Rename or drop it with a transform.",
+            )
         _RUN.note_if_misplaced(ckpt.metadata.source, target, root)
         if type(iteration := bundle.get("current_iteration")) is int:
             note_if_relabelled(iteration, step)
@@ -104,23 +112,16 @@ class Dopamine:
         return registered_only(Checkpoint.from_tree(bundle, metadata=ckpt.metadata), context.registry)
 
     def write(
-        self,
-        ckpt: Checkpoint,
-        target: Location,
-        context: Context,
-        step: int,
-        *,
-        root: bool = False,
-        protocol: Protocol = 4,
+        self, ckpt: Checkpoint, target: Location, step: int, *, root: bool = False, protocol: Protocol = 4
     ) -> Location:
         bundle, directory = ckpt.to_nodes(), _RUN.directory(target, root)
         buffer = bundle.pop(_REPLAY, {})
         if orbax_step.holds(buffer):
             orbax_step.write(buffer, directory, step)
         else:
-            attribute_files.write(buffer, directory, step, context.registry, protocol)
+            attribute_files.write(buffer, directory, step, protocol)
         with (directory / f"ckpt.{step}").create() as out:
-            write_pickle(Checkpoint.from_tree(bundle), out, context.registry, protocol)
+            Pickler(out, protocol).dump(Checkpoint.from_tree(bundle))
         sentinel = directory / f"{_SENTINEL}{step}"
         with sentinel.create() as out:
             out.write(b"done")
@@ -140,6 +141,16 @@ def _iteration_of(bundle: Location) -> int | None:
     return int(match[1]) if match else None
 
 
+def _bundle_of_buffer(step: Location) -> Location | None:
+    """Orbax saved the buffer of 4.1, but not as any tree that its own format holds."""
+    bundle = step.parent / f"ckpt.{step.name}"
+    if bundle.is_file():
+        return bundle
+    if (step / "replay/checkpoint.msgpack").is_file():
+        raise Error(f"it is only the replay buffer of a Dopamine agent, whose bundle {bundle.name} is missing.")
+    return None
+
+
 def _is_dict(value: Any) -> bool:
     return isinstance(value, Node) and not value.kind.is_sequence
 
@@ -156,10 +167,14 @@ def _read_buffer(directory: Location, iteration: int, context: Context) -> dict[
     return orbax_step.read(directory, iteration)
 
 
+def _asking_for_buffer() -> str:
+    return argument("src_format", "dopamine replay=true")
+
+
 def _note_no_buffer(*, was_overlooked: bool) -> None:
     text = "The result has no replay buffer, so Dopamine resumes from it only with allow_partial_reload=True."
     if was_overlooked:
-        text += " To carry the source's along, pass --from 'dopamine replay=true'."
+        text += f" To carry the source's along, pass {_asking_for_buffer()}."
     note(text, loss=was_overlooked)
 
 

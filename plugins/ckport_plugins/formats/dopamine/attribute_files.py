@@ -6,7 +6,7 @@ from typing import Any
 from ckport import Checkpoint, Damaged, Location, Registry, Tensor
 
 from ..npy import MAGIC, holds_dtype, read_npy, write_npy
-from ..pickle import Protocol, read_pickle, write_pickle
+from ..pickle import Pickler, Protocol, read_pickle
 
 _STORE = "$store$_"
 _COUNTERS = ("add_count", "invalid_range")
@@ -34,18 +34,18 @@ def check_complete(buffer: Mapping[str, Any], bundle: Location) -> None:
     """Refuse a part of Dopamine's own buffer. One of another class has none of its arrays."""
     missing = [name for name in _ESSENTIAL if name not in buffer]
     if missing and len(missing) < len(_ESSENTIAL):
-        raise Damaged(f"its replay buffer lacks {missing[0]}_{bundle.name}.gz. Pass replay=false to do without.")
+        raise Damaged(
+            f"its replay buffer lacks {missing[0]}_{bundle.name}.gz", remedy="Pass replay=false to do without."
+        )
 
 
-def write(
-    buffer: Mapping[str, Any], directory: Location, iteration: int, registry: Registry, protocol: Protocol
-) -> None:
+def write(buffer: Mapping[str, Any], directory: Location, iteration: int, protocol: Protocol) -> None:
     for name, value in buffer.items():
         with (directory / _file_name(name, iteration)).create(compress="gz") as out:
             if isinstance(value, Tensor) and holds_dtype(value.dtype):
                 write_npy(value, out)
             else:
-                write_pickle(Checkpoint.from_tree(value), out, registry, protocol)
+                Pickler(out, protocol).dump(Checkpoint.from_tree(value))
 
 
 def _file_name(attribute: str, iteration: int) -> str:
@@ -59,4 +59,5 @@ def _read_attribute(file: Location, registry: Registry) -> Any:
             return read_npy(view.data(), registry)
         return read_pickle(view.data(), registry).to_nodes()
     except Damaged as error:
-        raise Damaged(f"in {file}, {error}") from error
+        error.within(f"in {file}")
+        raise

@@ -4,11 +4,11 @@ A directory has a model's weights, under a name that its library looks for, and 
 A diffusers pipeline has such a directory for each component.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping
 from functools import partial
 
-from ckport import Checkpoint, Context, Error, Location, Size
+from ckport import Checkpoint, Context, Error, Format, Location, Size
 
 from . import pipelines, planning, reading, shards
 from .contents import holds_weights
@@ -29,7 +29,7 @@ from .shards import ReadFile
 __all__ = ["BIN", "SAFETENSORS", "Hub", "is_hub_file"]
 
 
-class Hub(ABC):
+class Hub(Format):
     """A format that can have this layout. A subclass reads and writes one file."""
 
     suffix: str
@@ -103,7 +103,9 @@ class Hub(ABC):
         plan = _plan(ckpt)
         for name, data in plan.new_files.items():
             if holds_weights(name) and not planning.is_same(target / name, data):
-                raise Error(f"when the result is read back, {name} is not the source's. The disk may be faulty.")
+                raise Error(
+                    f"when the result is read back, {name} is not the source's", remedy="The disk may be faulty."
+                )
         read_file = partial(self.read_file, context=context)
         found = {
             prefix: shards.read(file if file.exists() else shards.find_index(file) or file, read_file)

@@ -14,6 +14,8 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from ckport.text import some
+
 SAFETENSORS, BIN = ".safetensors", ".bin"
 MODEL, DIFFUSION, ADAPTER = "model", "diffusion_pytorch_model", "adapter_model"
 #: In the order that the libraries look for them.
@@ -119,7 +121,5 @@ def weights_among(files: Iterable[str], suffixes: Collection[str] = SUFFIXES) ->
 
 
 def listed(names: Iterable[str], most: int = 3) -> str:
-    """The first few names, and a count of the rest."""
-    ordered = sorted(names)
-    rest = ordered[most:]
-    return ", ".join(ordered[:most]) + (f" and {len(rest)} more" if rest else "")
+    """`some` of the names, in an order that does not depend on the store."""
+    return some(sorted(names), most)

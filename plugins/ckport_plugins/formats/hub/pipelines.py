@@ -14,8 +14,8 @@ def components(ckpt: Checkpoint, origin: Origin) -> Iterator[tuple[str, Model, C
         if len(path) != 2 or f"{path[0]}/" not in origin.models or not isinstance(leaf, Tensor):
             directories = (f"{origin.directory}/{prefix}" for prefix in origin.models)
             raise Error(
-                f"a pipeline holds only tensors in its components, and {quote_path(path)} is not one. To convert one "
-                f"component, name its directory: {listed(directories)}."
+                f"a pipeline holds only tensors in its components, and {quote_path(path)} is not one",
+                remedy=f"To convert one component, name its directory: {listed(directories)}.",
             )
     for prefix, model in origin.models.items():
         component = prefix.removesuffix("/")
@@ -33,7 +33,9 @@ def refuse_other_pipeline(target: Location, names: Mapping[str, Name]) -> None:
         if prefix and names.get(prefix) != name:
             orphans.append(prefix + file)
     if orphans:
-        raise Error(f"it holds a pipeline with {listed(orphans)}, which the result lacks. Choose another directory.")
+        raise Error(
+            f"it holds a pipeline with {listed(orphans)}, which the result lacks", remedy="Choose another directory."
+        )
 
 
 def flattened(ckpt: Checkpoint, suffix: str) -> Checkpoint:

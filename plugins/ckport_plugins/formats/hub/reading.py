@@ -93,7 +93,9 @@ def read_directory(directory: Location, readers: Mapping[str, shards.ReadFile], 
     for prefix, candidates in found.items():
         file = default_file(candidates)
         if file is None:
-            raise Error(f"it holds several variants: {listed(prefix + name for name in candidates)}. Name one.")
+            raise Error(
+                f"it holds several variants: {listed(prefix + name for name in candidates)}", remedy="Name one."
+            )
         read = partial(shards.read, read_file=readers[suffix_of(file)])
         place = directory / f"{prefix}{file}"
         models[prefix] = Model(file, shards.read_part(place, read) if prefix else read(place))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from ckport import Checkpoint, Damaged, Error, Leaf, Location, Metadata, Path, Tensor, note, quote_path
+from ckport import Checkpoint, Damaged, Error, Leaf, Location, Metadata, Path, Tensor, argument, note, quote_path
 
 from ..json_file import read_json
 from .names import Name, index_names, is_index, shard_position, whole_name
@@ -98,7 +98,8 @@ def read_part(file: Location, read_file: ReadFile) -> Checkpoint:
     try:
         return read_file(file)
     except Damaged as error:
-        raise Damaged(f"in {file}, {error}") from error
+        error.within(f"in {file}")
+        raise
 
 
 def split(ckpt: Checkpoint, most: int | None) -> list[list[Path]]:
@@ -111,8 +112,9 @@ def split(ckpt: Checkpoint, most: int | None) -> list[list[Path]]:
     for path, leaf in ckpt.items():
         if not isinstance(leaf, Tensor) or len(path) != 1 or not isinstance(path[0], str):
             raise Error(
-                f"shards hold only tensors under flat names, and {quote_path(path)} is not one. "
-                "Take the weights out with -t 'subtree PATH', or flatten them with -t 'join .'."
+                f"shards hold only tensors under flat names, and {quote_path(path)} is not one",
+                remedy=f"Take the weights out with {argument('transforms', 'subtree PATH')}, "
+                f"or flatten them with {argument('transforms', 'join .')}.",
             )
         if leaf not in homes:
             if not groups or used + leaf.nbytes > most:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from zlib_ng import zlib_ng
-
 from ckport import Damaged, Data
+
+from ..inflating import inflated
 
 _BLOCK = 1 << 18
 _thread = threading.local()
@@ -38,18 +38,7 @@ def _as_file(chunks: Iterator[bytes]) -> SimpleNamespace:
 
 def inflate(packed: Data, what: str) -> Iterator[bytes]:
     """A gzip or zlib stream, with its checksum checked."""
-    inflater = zlib_ng.decompressobj(32 + 15)
-    for chunk in packed.chunks():
-        block = b""
-        while (chunk or len(block) == _BLOCK) and not inflater.eof:  # after a full block, more may be pending
-            try:
-                block = inflater.decompress(chunk, _BLOCK)
-            except zlib_ng.error as error:  # type: ignore[misc]  # its stub is no exception
-                raise Damaged(f"{what} does not decompress ({error})") from error
-            chunk = inflater.unconsumed_tail
-            yield block
-    if not inflater.eof:
-        raise Damaged(f"{what} is cut short")
+    return inflated(packed.chunks(), what, _BLOCK)
 
 
 DECOMPRESSORS: dict[str, Callable[[Data, str], Iterator[bytes]]] = {"zstd": unzstd, "gzip": inflate, "zlib": inflate}

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from ckport import Checkpoint, Context, Damaged, Data, Error, Holds, Location, Output, Registry
+from ckport import Checkpoint, Context, Damaged, Data, Error, Format, Holds, Location, Output, Registry
 
 from ..leftovers import note_tail
 from .machine import CutShort, Machine
@@ -56,7 +56,9 @@ def load_pickle(data: Data) -> Unpickled:
         return machine.load()
     except Damaged:
         if any(record.name == _JOBLIB_ARRAY for record in machine.records):  # its bytes follow, amid the opcodes
-            raise Error("it is joblib's, which ckport does not read. Load it with joblib, and pickle it.") from None
+            raise Error(
+                "it is joblib's, which ckport does not read", remedy="Load it with joblib, and pickle it."
+            ) from None
         raise
 
 
@@ -65,7 +67,7 @@ def write_pickle(ckpt: Checkpoint, out: Output, registry: Registry, protocol: Pr
     Pickler(out, protocol).dump(registered_only(ckpt, registry), ckpt.metadata.record)
 
 
-class Pickle:
+class Pickle(Format):
     """A pickle of any protocol, from Python 2 or 3, plain or compressed. Nothing that it names is imported or called.
 
     A class that is not registered as plain data opens as its fields, and is written as a plain container.
@@ -101,7 +103,7 @@ class Pickle:
     def prepare(self, ckpt: Checkpoint, target: Location, context: Context) -> Checkpoint:
         return registered_only(ckpt, context.registry)
 
-    def write(self, ckpt: Checkpoint, target: Location, context: Context, *, protocol: Protocol = 4) -> None:
+    def write(self, ckpt: Checkpoint, target: Location, *, protocol: Protocol = 4) -> None:
         ending = target.name.lower().rpartition(".")[2]
         with target.create(compress=ending if ending in ("gz", "bz2", "xz", "zst") else None) as out:
-            write_pickle(ckpt, out, context.registry, protocol)
+            Pickler(out, protocol).dump(ckpt, ckpt.metadata.record)

@@ -300,7 +300,8 @@ class Machine:
     def _load_persistent(self, identifier: Any) -> None:
         if self._persistent is None:
             raise Error(
-                "its pickle refers to data that is kept elsewhere. Name the archive or checkpoint that holds it."
+                "its pickle refers to data that is kept elsewhere",
+                remedy="Name the archive or checkpoint that holds it.",
             )
         self._stack.append(self._persistent(identifier))
 

@@ -1,7 +1,6 @@
 """What stands for each inert record in the tree: a registered type's data, or else a container of its fields."""
 
 import codecs
-import json
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,6 +19,8 @@ _CODE = re.compile(r"(\w+\.)*(cloudpickle|dill)\.|builtins\.getattr$|functools\.
 _LATIN1 = ("latin1", "latin-1")
 
 Builder = Callable[[Record], Any]
+#: The `extra` of a state dict: each module's name with the pairs of its `_metadata`, such as ("version", 2).
+Versions = tuple[tuple[str, tuple[tuple[str, bool | int | str], ...]], ...]
 
 
 def to_checkpoint(found: Unpickled, registry: Registry) -> Checkpoint:
@@ -126,7 +127,7 @@ def _container(is_mapping: bool, record: Record) -> Node:
 
 def _mapping(record: Record, fields: dict[Any, Any] | None) -> Node:
     children = entries(record)
-    extra = _factory_name(record) if record.name == "collections.defaultdict" else ""
+    extra: str | Versions = _factory_name(record) if record.name == "collections.defaultdict" else ""
     if fields and fields.keys() == {"_metadata"} and (versions := _versions(fields["_metadata"])) is not None:
         extra = versions
     elif record.state is not None and (fields is None or any(children.get(k) is not v for k, v in fields.items())):
@@ -143,8 +144,8 @@ def _factory_name(defaultdict: Record) -> str:
     return ""
 
 
-def _versions(metadata: Any) -> str | None:
-    """A state dict's `_metadata`, the version of each module, as JSON."""
+def _versions(metadata: Any) -> Versions | None:
+    """A state dict's `_metadata`; None if it holds more than torch puts there."""
     if type(metadata) not in (dict, Record):
         return None
     found = {}
@@ -152,12 +153,12 @@ def _versions(metadata: Any) -> str | None:
         if type(module) is not str or type(facts) not in (dict, Record):
             return None
         found[module] = entries(facts)
-        if not all(type(key) is str and _is_simple(value) for key, value in found[module].items()):
+        if not all(type(key) is str and is_simple(value) for key, value in found[module].items()):
             return None
-    return json.dumps(found, separators=(",", ":"))
+    return tuple((module, tuple(facts.items())) for module, facts in found.items())
 
 
-def _is_simple(value: Any) -> bool:
+def is_simple(value: Any) -> bool:
     return type(value) in (bool, str) or (type(value) is int and value.bit_length() <= 64)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ckport import note
+from ckport.text import some
 
-from ..leftovers import listing
 from .records import Global, Record
 
 _ARRAY_FUNCTIONS = {
@@ -29,7 +29,7 @@ def note_omitted(root: Any, unused: Iterable[Record]) -> None:
     if not omitted:
         return
     paths = _paths(root, omitted)
-    where = f": {listing(paths)}" if paths else ""  # what cloudpickle gives a function or a class has no path
+    where = f": {some(paths, 5)}" if paths else ""  # what cloudpickle gives a function or a class has no path
     count = "1 tensor was" if len(omitted) == 1 else f"{len(omitted):,} tensors were"
     note(f"{count} left out, for being inside code or outside a module's state_dict(){where}.", loss=True)
 

@@ -3,8 +3,7 @@
 import math
 
 from ckport import Checkpoint, Empty, Path, Tensor, quote_path
-
-from ..leftovers import listing
+from ckport.text import some
 
 
 def missing_part(ckpt: Checkpoint) -> str | None:
@@ -19,9 +18,9 @@ def missing_part(ckpt: Checkpoint) -> str | None:
         elif name in ("NDArrayWrapper", "ZNDArrayWrapper"):
             outside.append(quote_path(path))
     if cut:
-        return f"It holds only one rank's piece of {listing(cut)}."
+        return f"It holds only one rank's piece of {some(cut, 5)}."
     if outside:
-        return f"joblib saved {listing(outside)} in files of their own."
+        return f"joblib saved {some(outside, 5)} in files of their own."
     if _is_zero_partition(ckpt):
         return "It is the file of one rank of DeepSpeed's ZeRO, which spreads the weights over all ranks."
     return None

@@ -1,14 +1,14 @@
 """Writes pickles opcode by opcode, with tensors streaming through. It names only types that are registered."""
 
-import json
 import struct
 from collections import Counter
 from typing import Any
 
-from ckport import Checkpoint, Empty, Error, Kind, Node, Output, Registry, Tensor, dtypes, note, quote_path
+from ckport import Checkpoint, Empty, Error, Kind, Node, Output, Registry, Tensor, argument, dtypes, note, quote_path
 
+from ..json_file import parse_json
 from .machine import RECORD_MARK
-from .objects import DTYPE, SLOTS
+from .objects import DTYPE, SLOTS, is_simple
 
 _FACTORIES = ("list", "dict", "set", "int", "float")
 _BATCH = 1000
@@ -147,7 +147,7 @@ class Pickler:
         elif type(value) is Node and value.kind == Kind("tuple"):
             self._sequence(b"(", value, b"t", self.member)
         elif type(value) in (Tensor, Node):
-            raise Error("a set holds an array or a container, which Python cannot load. Drop it.")
+            raise Error("a set holds an array or a container, which Python cannot load", remedy="Drop it.")
         else:
             self._save(value)
 
@@ -195,7 +195,31 @@ class Pickler:
         self.write(start)
         self._items(node)
         self.write(end)
-        if name == "collections.OrderedDict" and extra:
-            versions = Checkpoint.from_tree({"_metadata": Node(Kind("dict", name), json.loads(extra))})
-            self._save(versions.to_nodes())
+        if name == "collections.OrderedDict" and extra != "":
+            modules = {module: Node(children=facts) for module, facts in _versions(extra).items()}
+            self._save(Node(children={"_metadata": Node(Kind("dict", name), modules)}))
             self.write(b"b")
+
+
+def _versions(extra: Any) -> dict[str, dict[str, Any]]:
+    """A state dict's `_metadata`, from its `Versions`, or from the JSON that the first release recorded."""
+    if type(extra) is str:
+        extra = parse_json(extra.encode(errors="surrogatepass"), "the _metadata of a state dict")
+    modules = _as_dict(extra)
+    found = {module: _as_dict(facts) for module, facts in modules.items()}
+    if not all(is_simple(value) for facts in found.values() for value in facts.values()):
+        raise _malformed_versions()
+    return found
+
+
+def _as_dict(pairs: Any) -> dict[str, Any]:
+    if type(pairs) is tuple and all(type(pair) is tuple and len(pair) == 2 and type(pair[0]) is str for pair in pairs):
+        return dict(pairs)
+    if type(pairs) is not dict:
+        raise _malformed_versions()
+    return pairs
+
+
+def _malformed_versions() -> Error:
+    remedy = f"Read the source with {argument('src_format', 'record=false')}."
+    return Error("the _metadata of a state dict is not a version for each module", remedy=remedy)

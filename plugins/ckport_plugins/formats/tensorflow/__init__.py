@@ -3,7 +3,7 @@
 import codecs
 import re
 
-from ckport import Checkpoint, Error, Location, Metadata, Step
+from ckport import Checkpoint, Error, Format, Location, Metadata, Step
 
 from .variables import read_v1, read_v2
 from .wire import is_table
@@ -16,7 +16,7 @@ _NUMBERED = re.compile(r"(?P<series>.*[-_.=]|)(?P<number>[0-9]+)(\.[A-Za-z]\w*)*
 _LAST_SAVED = re.compile(rb'^\s*model_checkpoint_path\s*:\s*"(.*)"', re.MULTILINE)
 
 
-class TensorFlow:
+class TensorFlow(Format):
     """A TensorFlow checkpoint, V1 or V2, or the variables of a SavedModel. TensorFlow itself is not needed.
 
     Name the prefix, any of its files, or the directory, which opens where tf.train.latest_checkpoint would. Each key
@@ -37,7 +37,9 @@ class TensorFlow:
         side = _SIDE_FILE.fullmatch(name) if source.exists() else None
         found = _checkpoint(directory, side[1] if side else name)
         if found is None and side and side[2] != "meta":
-            raise Error(f"it holds only values. Their names and shapes are in {side[1]}{_INDEX}, which is missing.")
+            raise Error(
+                "it holds only values", remedy=f"Their names and shapes are in {side[1]}{_INDEX}, which is missing."
+            )
         return found
 
     def steps(self, directory: Location) -> list[Step]:
@@ -56,7 +58,9 @@ class TensorFlow:
         if source.is_dir():
             source = source / "variables" / f"variables{_INDEX}"
             if not source.is_file():
-                raise Error(f"{source} is missing. A SavedModel without it has its weights, if any, inside the graph.")
+                raise Error(
+                    f"{source} is missing", remedy="A SavedModel without it has its weights, if any, inside the graph."
+                )
         if source.name.endswith(_INDEX):
             layout, variables = "v2", read_v2(source)
         else:

@@ -161,7 +161,9 @@ def read_v1(files: list[Location]) -> dict[str, Any]:
             slices[name].append((tuple(start for start, _ in extents), content))
         check_limit("leaves", len(declared), "variables")
     if not declared:
-        raise Error("it is a LevelDB table, but no checkpoint. If it is the index of one, end its name in .index.")
+        raise Error(
+            "it is a LevelDB table, but no checkpoint", remedy="If it is the index of one, end its name in .index."
+        )
     return {
         name: (_joined_strings if kind == _STRING else _assemble)(slices[name], shape, name)
         for name, (kind, shape) in sorted(declared.items())
@@ -178,12 +180,13 @@ def _v1_value(value: Message, kind: int, shape: Shape, name: str, block: Block) 
     stored = Data.join(value.parts(_RAW_FIELDS.get(dtype) or _VARINT_FIELDS.get(dtype, 7)))
     if stored.size < count:
         raise Damaged(f"'{name}' has fewer values than its shape needs")
+    return Tensor(dtype, shape, Data.later(count * width, partial(_v1_elements, block, stored, dtype, count)))
 
-    def find() -> Data:
-        block.check()
-        return stored if dtype in _RAW_FIELDS else Data.stream(count * width, partial(_widened, stored, width))
 
-    return Tensor(dtype, shape, Data.later(count * width, find))
+def _v1_elements(block: Block, stored: Data, dtype: str, count: int) -> Data:
+    block.check()
+    width = dtypes.itemsize(dtype)
+    return stored if dtype in _RAW_FIELDS else Data.stream(count * width, partial(_widened, stored, width))
 
 
 def _widened(varints: Data, width: int) -> Iterator[bytes]:
@@ -203,20 +206,13 @@ def _widened(varints: Data, width: int) -> Iterator[bytes]:
 
 
 def _assemble(pieces: list[Piece], shape: Shape, name: str) -> Tensor:
-    """A variable from its slices, joining neighbours along one axis after another."""
-    if any(len(start) != len(shape) or len(tensor.shape) != len(shape) for start, tensor in pieces):
-        raise Damaged(f"a slice of '{name}' does not have its {len(shape)} axes")
-    for axis in [*reversed(range(len(shape)))] * 2:
-        rows: defaultdict[tuple[Shape, Shape], list[list[Piece]]] = defaultdict(list)
-        for start, tensor in sorted(pieces, key=lambda piece: piece[0][axis]):
-            runs = rows[start[:axis] + start[axis + 1 :], tensor.shape[:axis] + tensor.shape[axis + 1 :]]
-            if not runs or runs[-1][-1][0][axis] + runs[-1][-1][1].shape[axis] != start[axis]:
-                runs.append([])
-            runs[-1].append((start, tensor))
-        pieces = [(run[0][0], Tensor.concat([t for _, t in run], axis)) for runs in rows.values() for run in runs]
-    if len(pieces) != 1 or any(pieces[0][0]) or pieces[0][1].shape != shape:
-        raise Damaged(f"the slices of '{name}' do not make up its shape {list(shape)}")
-    return pieces[0][1]
+    if not pieces:
+        raise Damaged(f"'{name}' has no slices")
+    try:
+        return Tensor.from_pieces(pieces[0][1].dtype, shape, pieces)
+    except Damaged as error:
+        error.within(f"at '{name}'")
+        raise
 
 
 def _joined_strings(slices: list[tuple[Shape, list[bytes]]], shape: Shape, name: str) -> Any:

@@ -1,6 +1,8 @@
 """What `torch.save` has written since torch 1.0."""
 
-from ckport import Checkpoint, Context, Data, Holds, Kind, Location, Registry
+import re
+
+from ckport import Checkpoint, Context, Data, Holds, Kind, Location, Registry, dtypes
 
 from ..hub import BIN, Hub
 from ..pickle import to_checkpoint
@@ -11,8 +13,9 @@ from .stream import MAGIC, load_stream
 
 __all__ = ["Torch", "read_torch", "write_torch"]
 
-_FLOAT8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
-_DTYPES = {*STORAGES, "uint16", "uint32", "uint64", "complex32", *(f"float8_{variant}" for variant in _FLOAT8)}
+# Of ml_dtypes' float8 variants, torch has e5m2 and those whose name ends in a word on infinities, as in "fnuz".
+_FLOAT8 = {name for name in dtypes.EXTENDED if re.fullmatch(r"float8_(e5m2|e\dm\dfn\w*)", name)}
+_DTYPES = {*STORAGES, "uint16", "uint32", "uint64", "complex32", *_FLOAT8}
 
 
 def _kind(kind: Kind) -> Kind:

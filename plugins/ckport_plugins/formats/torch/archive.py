@@ -4,10 +4,11 @@ import io
 import re
 from typing import Any, cast
 
-from ckport import Checkpoint, Damaged, Data, Error, Output, Registry, Tensor, check_limit, dtypes, note
+from ckport import Checkpoint, Damaged, Data, Error, Output, Registry, Tensor, argument, check_limit, dtypes, note
+from ckport.text import some
 
 from ..json_file import decode_text
-from ..leftovers import listing, with_tail
+from ..leftovers import with_tail
 from ..pickle import Machine, Pickler, Record, Unpickled, plain, to_checkpoint
 from ..zip import Archive, ArchiveWriter
 from .modules import script_state_dict
@@ -39,7 +40,7 @@ def read_archive(data: Data, registry: Registry, constants: bool = False) -> Che
     saved.structure = reader.text(_RECORD)
     ckpt = to_checkpoint(saved, registry)
     if unread := reader.unread():
-        note(f"Members of the archive that its pickle does not refer to were left out: {listing(unread)}.", loss=True)
+        note(f"Members of the archive that its pickle does not refer to were left out: {some(unread, 5)}.", loss=True)
     return with_tail(ckpt, data, archive.tail, "the first zip archive")
 
 
@@ -47,7 +48,8 @@ def _constants(values: Any, wanted: bool) -> dict[str, Any]:
     if type(values) not in (tuple, list):
         raise Damaged("its constants.pkl holds no sequence")
     if values and not wanted:
-        note("The script's constants were left out. Pass --from 'torch constants=true' for them.", loss=True)
+        asking = argument("src_format", "torch constants=true")
+        note(f"The script's constants were left out. Pass {asking} for them.", loss=True)
     return {f"CONSTANTS.c{index}": value for index, value in enumerate(values) if wanted}
 
 

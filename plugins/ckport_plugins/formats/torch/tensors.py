@@ -1,5 +1,6 @@
 """The records that torch's tensors leave in a pickle."""
 
+from operator import methodcaller, neg
 from typing import Any
 
 from ckport import Kind, Node, Opaque, Tensor, note
@@ -34,11 +35,11 @@ def build_tensor(record: Record) -> Tensor:
     # A lazy conjugate or negative is stored as the original and a flag.
     flags = entries(rest[0]) if rest and rest[0] else {}
     if flags.get("conj") and tensor.dtype.startswith("complex"):
-        tensor = Tensor.from_function(lambda block: block.conj(), tensor, elementwise=True)
+        tensor = Tensor.from_function(methodcaller("conj"), tensor, elementwise=True)
     if flags.get("neg"):
         if not tensor.dtype.startswith(("complex", "float", "bfloat", "int", "uint")):
             raise malformed(record)
-        tensor = Tensor.from_function(lambda block: -block, tensor, elementwise=True)
+        tensor = Tensor.from_function(neg, tensor, elementwise=True)
     return tensor
 
 

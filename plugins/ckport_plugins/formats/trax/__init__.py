@@ -4,19 +4,19 @@ import dataclasses
 import re
 from typing import cast
 
-from ckport import Checkpoint, Context, Damaged, Error, Location, Step, note
+from ckport import Checkpoint, Context, Damaged, Error, Format, Location, Step, note
 
+from ...trax_state import Layout, shape_of
 from ..pickle import Pickle, Protocol, read_pickle, registered_only
 from ..resuming import note_if_relabelled
 from . import files, layouts
-from .layouts import Layout
 from .obstacles import obstacles
 
 _NAME = re.compile(r"model(?:_(?P<kept>\d+)|-(?P<epoch>\d{6,}))?\.pkl(\.gz)?")
 _BEST = re.compile(r"(lowest|highest)_.*\.pkl\.gz")
 
 
-class Trax:
+class Trax(Format):
     """Trax 1.0 to 1.4, with its shards and sidecars read in. slots=false leaves out the Loop's optimizer state.
 
     It is written in the layout that was read, unless layout= names another; flat weights cannot be nested again.
@@ -28,7 +28,7 @@ class Trax:
     holds = dataclasses.replace(Pickle.holds, record=False)
 
     def sniff(self, source: Location, base: Checkpoint) -> bool:
-        return layouts.shape_of(base) is not None
+        return shape_of(base) is not None
 
     def locate(self, source: Location) -> Location | None:
         if match := re.fullmatch(r"(.+)\.(weights|opt_slots\d+)\.npy\.gz|(.+)\.shard\d+", source.name):
@@ -50,7 +50,7 @@ class Trax:
         return found + best * (len(best) == 1) if _is_trax(found, context) else []
 
     def read(self, source: Location, base: Checkpoint, context: Context, *, slots: bool = True) -> Checkpoint:
-        ckpt, layout = base, layouts.shape_of(base)
+        ckpt, layout = base, shape_of(base)
         if layout == "flat":
             ckpt, layout = files.gather(source, base, context.registry, slots)
         return ckpt.with_metadata(layout=layout, step=layouts.step_of(ckpt))
@@ -59,7 +59,7 @@ class Trax:
         self, ckpt: Checkpoint, target: Location, context: Context, step: int | None, *, layout: Layout | None = None
     ) -> Checkpoint:
         if step is not None and (type(step) is not int or step < 0):
-            raise Error(f"Trax's steps are whole numbers from 0, not {step}. Pass step=N.")
+            raise Error(f"Trax's steps are whole numbers from 0, not {step}", remedy="Pass step=N.")
         was, is_chosen = _layout_of(ckpt), layout is not None
         layout = layout or was or ("dict" if step is not None or target.wants_directory else None)
         if layout is None:
@@ -83,30 +83,29 @@ class Trax:
     def write(
         self, ckpt: Checkpoint, target: Location, context: Context, step: int | None = None, *, protocol: Protocol = 4
     ) -> Location:
-        layout, registry = ckpt.metadata.layout, context.registry
-        main = target
+        layout, main = ckpt.metadata.layout, target
         if _is_run(target, step):
             if layout in layouts.PPO and type(ckpt.metadata.step) is not int:
-                raise Error("PPO names its files by epoch, and the source has none. Pass step=N.")
+                raise Error("PPO names its files by epoch, and the source has none", remedy="Pass step=N.")
             ending = ".pkl.gz" if layout in layouts.FLAT else ".pkl"
             main = target / (f"model-{ckpt.metadata.step:06}.pkl" if layout in layouts.PPO else f"model{ending}")
         if step is None or layout in layouts.PPO:
-            files.scatter(ckpt, main, registry, protocol, replace=False)
+            files.scatter(ckpt, main, protocol, replace=False)
             return main
         kept = _kept_copy(main, step)
-        files.scatter(ckpt, kept, registry, protocol, replace=False)
+        files.scatter(ckpt, kept, protocol, replace=False)
         latest = _step_in(main.destination, context)
         if latest is not None and latest > step:
             return kept  # Trax resumes from `main`, which stays the newest
         # Renewing `main` loses nothing if its step has a kept copy too.
         is_kept = latest is not None and _kept_copy(main.destination, latest).exists()
-        files.scatter(ckpt, main, registry, protocol, replace=is_kept)
+        files.scatter(ckpt, main, protocol, replace=is_kept)
         return main
 
 
 def _layout_of(ckpt: Checkpoint) -> Layout | None:
     """With its side files read in, only the metadata tells one flat layout from another."""
-    shape, read_as = layouts.shape_of(ckpt), ckpt.metadata.layout
+    shape, read_as = shape_of(ckpt), ckpt.metadata.layout
     return cast(Layout, read_as) if shape == "flat" and read_as in layouts.FLAT else shape
 
 
@@ -158,5 +157,5 @@ def _is_trax(steps: list[Step], context: Context) -> bool:
         except Damaged:
             continue
         if found is not None or step is steps[-1]:
-            return found is not None and layouts.shape_of(found) is not None
+            return found is not None and shape_of(found) is not None
     return bool(steps)

@@ -8,11 +8,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ckport import Checkpoint, Damaged, Error, Location, Node, Registry, Tensor, quote_path
+from ckport import Checkpoint, Damaged, Error, Location, Node, Registry, Tensor, argument, quote_path
 
+from ...trax_state import Layout
 from ..npy import Header, holds_dtype, write_npy
-from ..pickle import Protocol, read_pickle, write_pickle
-from .layouts import PAIRS, SIDECARS, Layout
+from ..pickle import Pickler, Protocol, read_pickle
+from .layouts import PAIRS, SIDECARS
 
 _WEIGHTS, _SLOTS = "flat_weights", "slots_per_task"
 _GZIP_LEVEL = 2
@@ -48,7 +49,8 @@ def gather(main: Location, base: Checkpoint, registry: Registry, slots: bool) ->
         tasks = len(list(filter(sidecar.fullmatch, main.parent.names())))
         if not tasks:
             raise Damaged(
-                f"{stem}.opt_slots0.npy.gz is missing. For the weights alone, pass --from 'trax slots=false'."
+                f"{stem}.opt_slots0.npy.gz is missing",
+                remedy=f"For the weights alone, pass {argument('src_format', 'trax slots=false')}.",
             )
         root[_SLOTS] = [list(_read_sidecar(main.parent / f"{stem}.opt_slots{task}.npy.gz")) for task in range(tasks)]
     for key in root.keys() & {_WEIGHTS, _SLOTS}:
@@ -60,7 +62,8 @@ def _read_shard(file: Location, registry: Registry) -> Node:
     try:
         shard = read_pickle(file.decompressed.data(), registry).to_nodes()
     except Damaged as error:
-        raise Damaged(f"in {file}, {error}") from error
+        error.within(f"in {file}")
+        raise
     if not isinstance(shard, Node) or not shard.kind.is_sequence:
         raise Damaged(f"{file} is not a list of weights")
     return shard
@@ -77,7 +80,8 @@ def _read_sidecar(file: Location) -> Iterator[Tensor]:
                 raise Damaged("an array holds objects, where Trax writes only numbers")
             yield header.value(rest.slice(len(header.text), header.end))
         except Damaged as error:
-            raise Damaged(f"in {file}, {error}") from error
+            error.within(f"in {file}")
+            raise
         rest = rest.slice(header.end)
 
 
@@ -99,22 +103,26 @@ def refuse_unwritable(ckpt: Checkpoint, layout: Layout | None) -> None:
         if path[:1] in ((_WEIGHTS,), (_SLOTS,)) and isinstance(leaf, Tensor):
             misread = leaf.dtype == "uint16" and ckpt.get(("version_timestamp",)) == SIDECARS
             if misread or (layout == "sidecars" and leaf.dtype != "bfloat16" and not holds_dtype(leaf.dtype)):
-                raise Error(f"{quote_path(path)} is {leaf.dtype}, which Trax would not give back. Cast it first.")
+                raise Error(
+                    f"{quote_path(path)} is {leaf.dtype}, which Trax would not give back", remedy="Cast it first."
+                )
 
 
-def scatter(ckpt: Checkpoint, main: Location, registry: Registry, protocol: Protocol, *, replace: bool) -> None:
-    """Write a checkpoint whose tree is in the layout that its metadata names. `main` is written last."""
+def scatter(ckpt: Checkpoint, main: Location, protocol: Protocol, *, replace: bool) -> None:
+    """Write a checkpoint as `prepare` left it, in the layout that its metadata names. `main` is written last."""
     layout, stem, root = ckpt.metadata.layout, stem_of(main.name), ckpt.to_nodes()
 
     def write(tree: Any, file: Location, compress: bool) -> None:
         with file.create(compress="gz" if compress else None, replace=replace) as out:
-            write_pickle(Checkpoint.from_tree(tree), out, registry, protocol)
+            Pickler(out, protocol).dump(Checkpoint.from_tree(tree))
 
     def write_sidecar(tensors: Node, name: str) -> int:
         with (main.parent / f"{stem}.{name}.npy.gz").create(compress="gz", replace=replace) as out:
             for tensor in tensors.values():
                 if not isinstance(tensor, Tensor):
-                    raise Error(f"a sidecar holds only arrays, and the {name} include {tensor!r}. Pass layout=flat.")
+                    raise Error(
+                        f"a sidecar holds only arrays, and the {name} include {tensor!r}", remedy="Pass layout=flat."
+                    )
                 write_npy(tensor, out)
         return _GZIP_LEVEL
 

@@ -1,46 +1,15 @@
-"""The shapes of Trax's training state, and the ways between them.
-
-    tuple   ((weights, slots, opt_params), step, History, state)     1.0, 1.1; from 1.1, weights is [model, loss]
-    dict    {step, weights, loss_weights, slots, opt_params, …}      1.2
-    flat    {step, flat_weights, flat_state, …}                      from 1.3; only the model's code can nest it again
-    ppo3    ((weights, slots, opt_params), state, total_opt_step)    PPO 1.0
-    ppo4    the same, and a History                                  PPO 1.1 and 1.2
-
-`shards` (1.3.7) and `sidecars` (from 1.3.8) are flat, with the weights in files of their own.
-"""
+"""The ways between the layouts of Trax's training state."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-from ckport import Checkpoint, Empty, Error, Kind, Node, Tensor, note
+from ckport import Checkpoint, Error, Kind, Node, Tensor, argument, note
 
-Layout = Literal["tuple", "dict", "flat", "shards", "sidecars", "ppo3", "ppo4"]
+from ...trax_state import Layout, integer, shape_of
+
 FLAT = ("flat", "shards", "sidecars")
 PPO = ("ppo3", "ppo4")
 PAIRS, SIDECARS = "Oct-28-2020", "Mar-10-2021"  # the version_timestamp of 1.3.7, and of all later ones
-
-
-def shape_of(ckpt: Checkpoint) -> Layout | None:
-    """The layout that a tree has, if it is one of Trax's."""
-    keys = ckpt.children()
-    if "flat_weights" in keys:
-        return "flat"
-    if {"step", "weights", "slots", "opt_params"} <= set(keys):
-        return "dict"
-    if keys not in ([0, 1, 2], [0, 1, 2, 3]) or len(inner := ckpt.children((0,))) != 3:
-        return None
-    params = (0, inner[2])
-    if not isinstance(ckpt.get(params), Empty) and not any(isinstance(key, str) for key in ckpt.children(params)):
-        return None
-    if len(keys) == 4 and _integer(ckpt.get((1,))) is not None:
-        return "tuple"
-    return None if _integer(ckpt.get((2,))) is None else "ppo3" if len(keys) == 3 else "ppo4"
-
-
-def _integer(leaf: object) -> int | None:
-    if isinstance(leaf, Tensor) and not leaf.shape and "int" in leaf.dtype:
-        return int.from_bytes(leaf.data.read(), "little", signed=leaf.dtype.startswith("int"))
-    return leaf if type(leaf) is int else None
 
 
 def step_path(shape: Layout | None) -> tuple[str | int] | None:
@@ -50,7 +19,7 @@ def step_path(shape: Layout | None) -> tuple[str | int] | None:
 
 def step_of(ckpt: Checkpoint) -> int | None:
     path = step_path(shape_of(ckpt))
-    return None if path is None else _integer(ckpt.get(path))
+    return None if path is None else integer(ckpt.get(path))
 
 
 @dataclass
@@ -83,7 +52,10 @@ def rearrange(ckpt: Checkpoint, layout: Layout) -> Checkpoint:
 def _check_flat(root: Node) -> None:
     for key in ("flat_weights", "slots_per_task"):
         if key in root and not isinstance(root[key], Node):
-            raise Error(f"'{key}' is no list, as when it stands for side files. Read the source with --from trax.")
+            raise Error(
+                f"'{key}' is no list, as when it stands for side files",
+                remedy=f"Read the source with {argument('src_format', 'trax')}.",
+            )
 
 
 def with_bfloat16_pairs(ckpt: Checkpoint) -> Checkpoint:
@@ -149,7 +121,7 @@ def _for_loop(root: dict[Any, Any]) -> dict[Any, Any]:
 
 def _history_fields(history: Any) -> dict[Any, Any]:
     if history is not None and not isinstance(history, dict):
-        raise Error(f"its history is {history!r}, where Trax has a History. Drop it with -t.")
+        raise Error(f"its history is {history!r}, where Trax has a History", remedy="Drop it with a transform.")
     return dict(history or {"_values": {}})
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from ckport import Checkpoint, Tensor
 
-from .layouts import FLAT, PAIRS, SIDECARS, Layout, leaves
+from ...trax_state import Layout
+from .layouts import FLAT, PAIRS, SIDECARS, leaves
 
 
 def obstacles(source: Checkpoint, was: Layout | None, result: Checkpoint, layout: Layout) -> Iterator[str]:

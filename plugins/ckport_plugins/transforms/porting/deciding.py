@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from ckport import Error, Path, Pattern, note, path_text
+from ckport import Error, Path, Pattern, argument, note, path_text
 
+from ..common import listed
 from .layouts import MEANINGS, Layout, Shape, layouts
-from .names import Name, listed
+from .names import Name
 
 Patterns = tuple[Pattern, ...] | None
 
@@ -66,17 +67,19 @@ def decide(
     for kind, pattern in unused:
         raise Error(
             f"{kind}={pattern.text} matches no weight that can be {MEANINGS[kind]}, going by the shapes of the "
-            "weights, their biases and the template. Mend or remove that pattern."
+            "weights, their biases and the template",
+            remedy="Mend or remove that pattern.",
         )
     if undecided:
         stuck = [weight.path for group in undecided.values() for weight in group]
+        otherwise = "" if has_template else f", or give the model as {argument('like')}"
         raise Error(
-            f"nothing tells what kind of layer has {listed(stuck)}, and a wrong layout would go unnoticed. "
-            f"Add the options below that are true{'' if has_template else ', or give the model as --like'}.",
+            f"nothing tells what kind of layer has {listed(stuck, 1)}, and a wrong layout would go unnoticed",
             [line for kinds, group in undecided.items() for line in _choices(kinds, group, has_template)],
+            remedy=f"Add the options below that are true{otherwise}.",
         )
     for kind, paths in assumed.items():
-        note(f"With no template for {listed(paths)}, each has the layout of {MEANINGS[kind]}.")
+        note(f"With no template for {listed(paths, 1)}, each has the layout of {MEANINGS[kind]}.")
     return decided
 
 
@@ -106,7 +109,7 @@ def _most_specific(weight: Weight, named: list[tuple[str, Pattern]]) -> str:
     best = {kind: text for (kind, text), score in scores.items() if score == max(scores.values())}
     if len(best) > 1:
         both = " and ".join(f"{kind}={text}" for kind, text in best.items())
-        raise Error(f"{listed([weight.path])} is matched equally well by {both}. Narrow one of them.")
+        raise Error(f"{listed([weight.path], 1)} is matched equally well by {both}", remedy="Narrow one of them.")
     return next(iter(best))
 
 
@@ -116,7 +119,7 @@ def _choices(kinds: tuple[str, ...], group: list[Weight], has_template: bool) ->
         layer = path_text((".".join(weight.name[:-1] or weight.name),))
         alike.setdefault(re.sub(r"\d+", "*", layer), []).append(layer)
     patterns = ",".join(text for general, layers in alike.items() for text in ([general] if layers[2:] else layers))
-    yield f"for {listed([weight.path for weight in group])}:"
+    yield f"for {listed([weight.path for weight in group], 1)}:"
     yield from (f"  {kind}={patterns} if {'each' if group[1:] else 'it'} is {MEANINGS[kind]}" for kind in kinds)
     if has_template and (strays := [weight.path for weight in group if not weight.fitting()]):
-        yield f"  The template has nothing of the name and shape of {listed(strays)}; rename or drop that first."
+        yield f"  The template has nothing of the name and shape of {listed(strays, 1)}; rename or drop that first."

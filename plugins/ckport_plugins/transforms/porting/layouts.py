@@ -12,7 +12,6 @@ norm              (features…)          scale, the same
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from ckport import Tensor
 
@@ -67,7 +66,9 @@ class Layout:
         return _transposed(self._flip(tensor), tuple(map(self.axes.index, range(len(self.axes)))))
 
     def _flip(self, kernel: Tensor) -> Tensor:
-        return Tensor.from_function(_reversed_in_space, kernel) if self.flipped else kernel
+        for axis in range(len(kernel.shape) - 2) if self.flipped else ():
+            kernel = kernel.flip(axis)
+        return kernel
 
 
 def layouts(rank: int) -> list[Layout]:
@@ -86,7 +87,3 @@ def layouts(rank: int) -> list[Layout]:
 
 def _transposed(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
     return tensor if list(axes) == sorted(axes) else tensor.transpose(axes)
-
-
-def _reversed_in_space(kernel: Any) -> Any:
-    return kernel[(slice(None, None, -1),) * (kernel.ndim - 2)]

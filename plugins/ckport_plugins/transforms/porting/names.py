@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
-from ckport import Checkpoint, Empty, Error, Path, Tensor, quote_path
+from ckport import Checkpoint, Empty, Error, Path, Tensor, argument, quote_path
 
 #: The modules from the outermost in, and then the tensor: no collection, wrapper or box.
 Name = tuple[str, ...]
@@ -40,12 +40,15 @@ def flax_names(ckpt: Checkpoint, *, collections: bool) -> Names:
     return _inverted(names)
 
 
-def require_model(ckpt: Checkpoint, names: Names, remedy: str) -> None:
+def require_model(ckpt: Checkpoint, names: Names, *transforms: str) -> None:
     """Refuse a checkpoint that holds more than a model's tensors, since the rest would be lost or mistaken."""
     named = {path for path in names.values() if path}
     for path, leaf in ckpt.items():
         if path not in named and leaf is not None and type(leaf) is not Empty:
-            raise Error(f"{quote_path(path)} is not a tensor of a model. Take the model out first, as with {remedy}.")
+            ways = " or ".join(argument("transforms", spec) for spec in transforms)
+            raise Error(
+                f"{quote_path(path)} is not a tensor of a model", remedy=f"Take the model out first, as with {ways}."
+            )
 
 
 def is_statistic(name: Name, names: Names) -> bool:
@@ -85,18 +88,16 @@ def assemble(ckpt: Checkpoint, placed: Iterable[tuple[Path, Tensor]], like: Chec
     leaves: dict[Path, Tensor] = {}
     for path, tensor in placed:
         if path in leaves:
-            raise Error(f"two tensors would become {quote_path(path)}. Rename one of them first.")
+            raise Error(f"two tensors would become {quote_path(path)}", remedy="Rename one of them first.")
         leaves[path] = tensor
     return Checkpoint({path: leaves[path] for path in like or () if path in leaves} | leaves, metadata=ckpt.metadata)
-
-
-def listed(paths: list[Path]) -> str:
-    return quote_path(paths[0]) + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
 
 
 def _inverted(names: Mapping[Path, Name]) -> Names:
     paths: Names = {}
     for path, name in names.items():
         if paths.setdefault(name, path) != path:
-            raise Error(f"{quote_path(paths[name])} and {quote_path(path)} name one tensor. Rename or drop one.")
+            raise Error(
+                f"{quote_path(paths[name])} and {quote_path(path)} name one tensor", remedy="Rename or drop one."
+            )
     return paths

@@ -4,7 +4,8 @@ import re
 
 from ckport import Checkpoint, Context, Path, Transform, note
 
-from .names import Name, Names, assemble, flax_names, has_collections, is_statistic, listed, pair, require_model
+from ..common import listed
+from .names import Name, Names, assemble, flax_names, has_collections, is_statistic, pair, require_model
 
 
 def linen_to_nnx(*, lists: tuple[str, ...] = ("layers",), boxed: bool = False, context: Context) -> Transform:
@@ -28,7 +29,7 @@ def linen_to_nnx(*, lists: tuple[str, ...] = ("layers",), boxed: bool = False, c
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
         ours = flax_names(ckpt, collections=has_collections(ckpt))
-        require_model(ckpt, ours, "-t 'drop step opt_state' or -t 'subtree params'")
+        require_model(ckpt, ours, "drop step opt_state", "subtree params")
         theirs = {} if like is None else _nnx_names(like)
         pairs = pair(ours, {name: name for name in theirs})
         placed = [(theirs[pairs[name]] if name in pairs else new_path(name), ckpt.tensors[ours[name]]) for name in ours]
@@ -36,7 +37,7 @@ def linen_to_nnx(*, lists: tuple[str, ...] = ("layers",), boxed: bool = False, c
         if like and (
             random := [path for name, path in theirs.items() if _is_random(name, theirs) and name not in taken]
         ):
-            note(f"Took {listed(random)} from the template: Linen keeps no random state.")
+            note(f"Took {listed(random, 1)} from the template: Linen keeps no random state.")
             placed += [(path, like.tensors[path]) for path in random]
         return assemble(ckpt, placed, like)
 
@@ -55,7 +56,7 @@ def nnx_to_linen(*, context: Context) -> Transform:
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
         ours = _nnx_names(ckpt)
-        require_model(ckpt, ours, "-t 'subtree model'")
+        require_model(ckpt, ours, "subtree model")
         collections = like is None or has_collections(like)
         theirs = {} if like is None else flax_names(like, collections=collections)
         pairs = pair(ours, {name: name for name in theirs})

@@ -6,6 +6,7 @@ from typing import Literal
 
 from ckport import Checkpoint, Context, Path, Tensor, Transform, note
 
+from ..common import listed
 from .deciding import Patterns, Weight, decide
 from .layouts import Layout
 from .names import (
@@ -15,7 +16,6 @@ from .names import (
     flax_names,
     has_collections,
     is_statistic,
-    listed,
     pair,
     require_model,
     torch_names,
@@ -53,7 +53,7 @@ def torch_to_flax(
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
         ours = torch_names(ckpt)
-        require_model(ckpt, ours, "-t 'subtree state_dict'")
+        require_model(ckpt, ours, "subtree state_dict")
         collections = like is None or has_collections(like)
         theirs = {} if like is None else flax_names(like, collections=collections)
         pairs = _pair(ours, theirs)
@@ -113,7 +113,7 @@ def flax_to_torch(
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
         ours = flax_names(ckpt, collections=has_collections(ckpt))
-        require_model(ckpt, ours, "-t 'drop step opt_state' or -t 'subtree params'")
+        require_model(ckpt, ours, "drop step opt_state", "subtree params")
         theirs = {} if like is None else torch_names(like)
         pairs = {own: other for other, own in _pair(theirs, ours).items()}
         wanted = {name: like.tensors[theirs[other]].shape for name, other in pairs.items()} if like else {}
@@ -197,9 +197,9 @@ def _without_a_place(ckpt: Checkpoint, ours: Names, pairs: Mapping[Name, Name], 
     tied = [name for name in ours if name not in pairs and name[-1] != _COUNTER and ckpt[ours[name]] in placed]
     dropped = [name for name in ours if name not in pairs and name[-1] == _COUNTER and counters == "drop"]
     if tied:
-        note(f"Left out {listed([ours[name] for name in tied])}: the template has that tied weight under one name.")
+        note(f"Left out {listed([ours[name] for name in tied], 1)}: the template has that tied weight under one name.")
     if dropped:
-        note(f"Left out {listed([ours[name] for name in dropped])}: Flax's BatchNorm counts no batches.", loss=True)
+        note(f"Left out {listed([ours[name] for name in dropped], 1)}: Flax's BatchNorm counts no batches.", loss=True)
     return {*tied, *dropped}
 
 
@@ -209,7 +209,7 @@ def _only_in_torch(placed: Mapping[Path, Tensor], theirs: Names, like: Checkpoin
     lacking = {name: path for name, path in theirs.items() if path not in placed}
     counters = [path for name, path in lacking.items() if name[-1] == _COUNTER]
     if counters:
-        note(f"Took {listed(counters)} from the template: Flax's BatchNorm counts no batches.")
+        note(f"Took {listed(counters, 1)} from the template: Flax's BatchNorm counts no batches.")
     for name, path in lacking.items():
         if name[-1] == _COUNTER:
             yield path, like.tensors[path]
