@@ -158,7 +158,7 @@ def test_a_step_to_resume_from_goes_to_latest_too(tmp_path, version, step, spec)
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ({"dst_format": "apax"}, "--step latest"),
+        ({"dst_format": "apax"}, "step='latest'"),
         ({"dst_format": "apax", "step": "latest", "transforms": ["drop model/opt_state"]}, "Nothing was written to"),
         ({"dst_format": "apax latest=false", "step": "latest"}, None),
     ],

@@ -149,6 +149,19 @@ def test_items_stay_items(tmp_path, through_a_file):
         assert exactly(dict(manager.restore(100))) == exactly(expected)
 
 
+@pytest.mark.parametrize(
+    ("layout", "items"),
+    [('{"config": "json", "state": "tree"}', {"config", "state"}), ("{broken", {"default"}), ("3", {"default"})],
+)
+def test_the_items_in_a_record_of_the_first_release_are_understood(tmp_path, layout, items):
+    ckpt = ckport.Checkpoint.from_tree({"config": {"rate": 0.5}, "state": {"w": W}})
+    ckport.save(ckpt.with_metadata(layout=f"orbax items {layout}"), tmp_path / "old.safetensors")
+    ckport.convert(tmp_path / "old.safetensors", tmp_path / "run", dst_format="orbax step=1")
+    assert {each.name for each in (tmp_path / "run/1").iterdir() if each.is_dir()} == items
+    with ckport.open(tmp_path / "run") as found:
+        assert found.metadata.properties.get("layout") == (json.loads(layout) if "state" in items else None)
+
+
 def test_a_managers_metrics_are_no_item(tmp_path):
     with ocp.CheckpointManager(tmp_path, options=ocp.CheckpointManagerOptions(best_fn=len)) as manager:
         manager.save(1, args=ocp.args.StandardSave({"w": W}), metrics={"loss": 0.5}, custom_metadata={"seeds": [1]})

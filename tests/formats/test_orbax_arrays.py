@@ -1,6 +1,7 @@
 """TensorStore writes OCDBT stores and zarr arrays, and judges what is read from them."""
 
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -118,6 +119,14 @@ def test_a_missing_chunk_is_an_error(tmp_path, encoding, in_ocdbt):
     save(tmp_path, floats(4, 4), encoding, in_ocdbt=in_ocdbt, region=0, store_array_data_equal_to_fill_value=True)
     with pytest.raises(ckport.Damaged, match=r"the chunk .*w/(1\.0|c/1/0) is missing"):
         ckport.load(tmp_path)
+
+
+def test_the_recipe_of_an_array_holds_none_of_its_elements(tmp_path):
+    encoding = zarr3([256, 256], [BYTES, ZSTD], fill_value=2, data_type="float32")
+    stored = save(tmp_path, floats(512, 512), encoding, region=np.s_[:256])
+    with ckport.open(tmp_path) as ckpt:
+        recipe = pickle.dumps(ckpt["w",])
+    assert len(recipe) < 4000 and bits(pickle.loads(recipe).numpy()) == bits(stored.read().result())
 
 
 def test_a_giant_array_with_no_data_is_refused(tmp_path):

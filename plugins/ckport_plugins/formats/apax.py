@@ -11,7 +11,7 @@ import re
 from contextlib import suppress
 from typing import Any, Literal
 
-from ckport import Checkpoint, Data, Error, Location, Step, Tensor, note
+from ckport import Checkpoint, Data, Error, Format, Location, Step, Tensor, argument, note
 
 from .orbax import Orbax, write_checkpoint
 
@@ -21,10 +21,11 @@ _STEP = re.compile(r"(checkpoint_)?([0-9]+)")
 _PREFIXES = {"apax flax": "checkpoint_", "apax manager": ""}  # by layout
 #: The number of axes that a single model's dense layers have.
 _RANKS = {"w": 2, "kernel": 2, "b": 1, "bias": 1}
+_FIX_CONFIG = "Fix it, or pass config=FILE."
 _ORBAX = Orbax()
 
 
-class Apax:
+class Apax(Format):
     """An apax model directory. It opens at the newest step of best/, or with --step latest, of latest/.
 
     Writing adds a step to best/, and config.yaml with the directory, experiment name and ensemble size of the result.
@@ -75,7 +76,7 @@ class Apax:
         latest: bool | None = None,
     ) -> Checkpoint:
         if not isinstance(step, int) or step < 0:
-            raise Error(f"apax finds only whole steps from 0 up, not {step}. Pass --to 'apax step=N'.")
+            raise Error(f"apax finds only whole steps from 0 up, not {step}", remedy=f"Pass {_option('step=N')}.")
         ckpt = _ORBAX.prepare(_as_training_state(ckpt), target)
         present = self.steps(target)
         best = [each for each in present if each.label == "best"]
@@ -84,7 +85,7 @@ class Apax:
         chosen = f"apax {layout}" if layout else ckpt.metadata.layout
         text = _config_text(ckpt, target, config)
         if text is None:
-            note(f"There is no {_CONFIG}, from which apax builds the model. Give one with --to 'apax config=FILE'.")
+            note(f"There is no {_CONFIG}, from which apax builds the model. Give one with {_option('config=FILE')}.")
         ckpt = ckpt.with_metadata(
             layout=chosen if chosen in _PREFIXES else "apax manager",
             companions={} if text is None else {_CONFIG: Data.of(_fitted(text, target, _members(ckpt)))},
@@ -112,6 +113,10 @@ class Apax:
 
     def read_back(self, ckpt: Checkpoint, target: Location, *, step: int) -> Checkpoint:
         return _ORBAX.read_back(ckpt, _place(ckpt, target / "best", step))
+
+
+def _option(text: str) -> str:
+    return argument("dst_format", f"apax {text}")
 
 
 def _config_of(step: Location) -> Location:
@@ -146,7 +151,7 @@ def _note_why_not_resumed(ckpt: Checkpoint, model: Location, latest: bool | None
     elif not is_wanted and _can_resume(ckpt) and not (model / "latest").exists():
         note(
             "apax resumes training only from latest/. Without it, it starts anew and prunes this step. "
-            "To train on, pass --step latest or --to 'apax latest=true'."
+            f"To train on, pass {argument('step', 'latest')} or {_option('latest=true')}."
         )
 
 
@@ -159,7 +164,10 @@ def _as_training_state(ckpt: Checkpoint) -> Checkpoint:
     if _fits(ckpt):
         return ckpt
     if "params" not in ckpt.children():
-        raise Error("apax loads model/params, and the tree has neither that nor params. Move them there with -t nest.")
+        raise Error(
+            "apax loads model/params, and the tree has neither that nor params",
+            remedy=f"Move them there with {argument('transforms', 'nest')}.",
+        )
     place = ("model",) if "params" in ckpt.children(("params",)) else ("model", "params")
     note(f"The tree was put under '{'/'.join(place)}', where apax looks for it.")
     return Checkpoint({}, metadata=ckpt.metadata).graft(place, ckpt)
@@ -195,9 +203,9 @@ def _parse(text: bytes) -> dict[str, Any]:
         config = yaml.safe_load(text)
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:  # as for `!!bool x`
         cause = " ".join(str(error).split())
-        raise Error(f"{_CONFIG} is not valid YAML ({cause}). Mend it, or pass config=FILE.") from error
+        raise Error(f"{_CONFIG} is not valid YAML ({cause})", remedy=_FIX_CONFIG) from error
     if not isinstance(config, dict) or not all(isinstance(config.get(key, {}), dict) for key in ("data", "model")):
-        raise Error(f"{_CONFIG} is not a configuration of apax. Mend it, or pass config=FILE.")
+        raise Error(f"{_CONFIG} is not a configuration of apax", remedy=_FIX_CONFIG)
     return config
 
 
@@ -226,7 +234,8 @@ def _fitted(text: bytes, target: Location, members: int) -> bytes:
     if _shallow_members(config) is not None:
         if members > 1:
             raise Error(
-                f"{_CONFIG} cannot describe a stack of shallow ensembles. Give apax the list of models instead."
+                f"{_CONFIG} cannot describe a stack of shallow ensembles",
+                remedy="Give apax the list of models instead.",
             )
     elif "n_models" in config:
         config["n_models"] = members

@@ -54,7 +54,8 @@ def read(directory: Location, iteration: int) -> dict[str, Any]:
         if not holds(buffer):
             raise Damaged("there are no transitions")
     except Damaged as error:
-        raise Damaged(f"in {file}, {error}") from error
+        error.within(f"in {file}")
+        raise
     return buffer
 
 
@@ -69,7 +70,9 @@ def write(buffer: Mapping[str, Any], directory: Location, iteration: int) -> Non
             if str(name).endswith(_ENCODED) and isinstance(value, Tensor) and value.dtype == "uint8":
                 out.write_tensor(value)
             elif isinstance(value, Tensor | dict):
-                raise Error(f"'replay/{name}' is neither a plain value nor encoded msgpack. Leave it as it was read.")
+                raise Error(
+                    f"'replay/{name}' is neither a plain value nor encoded msgpack", remedy="Leave it as it was read."
+                )
             else:
                 write_msgpack(value, out)
     for name in _COMMITS:

@@ -6,7 +6,7 @@
 import re
 from collections.abc import Iterable
 
-from ckport import Checkpoint, Error, Location
+from ckport import Checkpoint, Error, Format, Location
 
 from .items import ARRAY_FILE, TOP_FILES, Saved, is_checkpoint, is_finished
 from .stores import PROCESS
@@ -20,7 +20,7 @@ _INNER_FILE = re.compile(r"[0-9a-f]{32}|process_\d+|metadata|manifest\.ocdbt|_st
 _DEEPEST_PART = 8
 
 
-class Orbax:
+class Orbax(Format):
     """An Orbax checkpoint of any version: one tree, or a CheckpointManager's step, which opens by item.
 
     It is written as plain zarr2. A step is N/default/, where CheckpointManager finds it; with prefix=checkpoint_, or in
@@ -59,8 +59,8 @@ class Orbax:
         check_tree(ckpt)
         if _is_managed(target, step) and (not isinstance(step, int) or step < 0):
             raise Error(
-                f"a CheckpointManager finds only whole steps from 0 up, not {step}. "
-                f"Pass another with step=, or write a Flax run with prefix={_FLAX_PREFIX}."
+                f"a CheckpointManager finds only whole steps from 0 up, not {step}",
+                remedy=f"Pass another with step=, or write a Flax run with prefix={_FLAX_PREFIX}.",
             )
         return ckpt
 

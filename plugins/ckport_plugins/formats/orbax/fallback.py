@@ -11,6 +11,8 @@ from typing import Any
 
 from ckport import Damaged, Data, Error, Location, Tensor
 
+_UPGRADE = "Upgrade tensorstore."
+
 
 def decode_chunk(description: dict[str, Any], packed: Data, what: str) -> Iterator[bytes]:
     """The elements of a chunk, which is put in memory as the only one of an array. It is held whole."""
@@ -30,7 +32,7 @@ def decode_chunk(description: dict[str, Any], packed: Data, what: str) -> Iterat
     try:
         array = tensorstore.open({"driver": driver}, kvstore=store, read=True).result()
     except ValueError as error:
-        raise Error(f"{what} has an encoding that is not known ({_cause(error)}). Upgrade tensorstore.") from error
+        raise Error(f"{what} has an encoding that is not known ({_cause(error)})", remedy=_UPGRADE) from error
     try:
         elements = array.read().result()
     except ValueError as error:
@@ -41,14 +43,16 @@ def decode_chunk(description: dict[str, Any], packed: Data, what: str) -> Iterat
 def ocdbt_lookup(databases: list[Location]) -> Callable[[str], Data | None]:
     """The values of OCDBT stores on the local disk, where TensorStore refuses a file name that leads outside."""
     if "://" in str(databases[0]):
-        raise Error("its OCDBT index has a version that is read only on a local disk. Copy the checkpoint there.")
+        raise Error(
+            "its OCDBT index has a version that is read only on a local disk", remedy="Copy the checkpoint there."
+        )
     import tensorstore
 
     def read(store: Any, key: str) -> Any:
         try:
             return store.read(key).result()
         except ValueError as error:
-            raise Error(f"its OCDBT index is not understood ({_cause(error)}). Upgrade tensorstore.") from error
+            raise Error(f"its OCDBT index is not understood ({_cause(error)})", remedy=_UPGRADE) from error
 
     bases = [{"driver": "file", "path": os.path.abspath(os.path.expanduser(str(each))) + "/"} for each in databases]
     stores = [tensorstore.KvStore.open({"driver": "ocdbt", "base": base}).result() for base in bases]

@@ -15,8 +15,8 @@ from .stores import PROCESS
 from .tree import AGGREGATE, METADATA, Tree, is_tree
 
 STEP_METADATA, RECORD, DEFAULT, JSON_FILE = "_CHECKPOINT_METADATA", "ckport.json", "default", "metadata"
-#: Starts the layout of a step that opens by item. JSON follows, with "tree" or "json" for each item.
-BY_ITEM = "orbax items "
+#: The layout of a step that opens by item. `properties["layout"]` then has "tree" or "json" for each item.
+_BY_ITEM = "orbax items"
 #: The attribute that holds `custom_metadata` as JSON, unless that is itself a map of strings.
 CUSTOM = "custom_metadata"
 
@@ -62,6 +62,17 @@ def is_finished(step: Location, earlier: Iterable[Location]) -> bool:
     if _is_marked(step) or not step.is_dir() or not any(map(_is_marked, islice(earlier, _MOST_UNFINISHED))):
         return True
     return _step_metadata(step).keys() == _FIRST_RELEASE
+
+
+def item_kinds(metadata: Metadata) -> dict[str, Any]:
+    """What each item was, if the checkpoint came from a step that opened by item."""
+    layout, kinds = metadata.layout or "", None
+    if layout == _BY_ITEM:
+        kinds = metadata.properties.get("layout")
+    elif layout.startswith(_BY_ITEM):  # records of the first release go on with the kinds as JSON
+        with suppress(ValueError, RecursionError):
+            kinds = json.loads(layout.removeprefix(_BY_ITEM))
+    return kinds if isinstance(kinds, dict) else {}
 
 
 def _is_marked(step: Location) -> bool:
@@ -112,20 +123,25 @@ class Saved:
     def read(self) -> Checkpoint:
         items = {name: tree.read(is_recent=bool(self._said)) for name, tree in self._trees.items()}
         items |= {name: Checkpoint.from_tree(read_json(file)) for name, file in self._json.items()}
-        layout = None
         if len(items) == 1 and self._is_unnamed(*items):
             (ckpt,) = items.values()
         else:
-            ckpt = Checkpoint.from_tree({name: items[name].to_nodes() for name in sorted(items)})
-            layout = BY_ITEM + json.dumps({name: "json" if name in self._json else "tree" for name in sorted(items)})
+            ckpt = self._by_item(items)
         record = self._directory / RECORD
         custom = [self._said.get(CUSTOM), *(tree.custom_metadata for tree in self._trees.values())]
-        metadata = Metadata(
-            layout=layout,
+        return ckpt.with_metadata(
             attributes=_attributes(next(filter(None, custom), {})),
             record=record.read().decode(errors="replace") if record.is_file() else None,
         )
-        return ckpt.with_metadata(**vars(metadata))
+
+    def _by_item(self, items: dict[str, Checkpoint]) -> Checkpoint:
+        names = sorted(items)
+        metadata = Metadata(
+            layout=_BY_ITEM,
+            properties={"layout": {name: "json" if name in self._json else "tree" for name in names}},
+            partial=next(filter(None, (item.metadata.partial for item in items.values())), None),
+        )
+        return Checkpoint.from_tree({name: items[name].to_nodes() for name in names}, metadata=metadata)
 
     def _is_unnamed(self, item: str) -> bool:
         if item in ("state", "pytree"):  # where the v1 API puts a tree that was given no name

@@ -182,7 +182,8 @@ class Tree:
         try:
             return read_msgpack(data)
         except Damaged as error:
-            raise Damaged(f"in {file}, {error}") from error
+            error.within(f"in {file}")
+            raise
 
     @cached_property
     def string_files(self) -> list[Location]:

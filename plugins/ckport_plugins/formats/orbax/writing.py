@@ -21,12 +21,13 @@ from ckport import (
     Opaque,
     Path,
     Tensor,
+    argument,
     dtypes,
     quote_path,
 )
 
 from ..msgpack import holds_value, write_msgpack
-from .items import BY_ITEM, COMMITTED, CUSTOM, DEFAULT, JSON_FILE, RECORD, STEP_METADATA, TOP_FILES
+from .items import COMMITTED, CUSTOM, DEFAULT, JSON_FILE, RECORD, STEP_METADATA, TOP_FILES, item_kinds
 from .stores import PROCESS
 from .tree import AGGREGATE, DICT_KEY, METADATA, NUMBERS, PLACEHOLDER, SEQUENCE_KEY, STRINGS, array_name, pointer_keys
 
@@ -52,9 +53,9 @@ def _holds_value(value: object) -> bool:
     return -(1 << 63) <= value < 1 << 63 if type(value) is int else not isinstance(value, bytes | complex)
 
 
-_FLOAT8 = ("e3m4", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+_NOT_IN_TENSORSTORE = {"complex32", "float8_e4m3", "float6_e2m3fn", "float6_e3m2fn", "uint2", "uint4"}
 HOLDS = Holds(
-    dtypes=dtypes.STANDARD | {"bfloat16", "int2", "int4", "float4_e2m1fn", *(f"float8_{each}" for each in _FLOAT8)},
+    dtypes=dtypes.STANDARD | (dtypes.EXTENDED - _NOT_IN_TENSORSTORE),
     zero_size=False,
     sep=None,
     kind=_kind,
@@ -68,7 +69,8 @@ HOLDS = Holds(
 def check_tree(ckpt: Checkpoint) -> None:
     """Refuse an empty tree, as Orbax does, and one whose arrays cannot each have the directory that Orbax looks in."""
     if not any(_is_held(leaf) and (path or type(leaf) is not Empty) for path, leaf in ckpt.items()):
-        raise Error("the tree holds nothing that Orbax can load. Choose another format.")
+        raise Error("the tree holds nothing that Orbax can load", remedy="Choose another format.")
+    rename = f"Rename it with {argument('transforms')}."
     arrays: dict[str, Path] = {}
     strings: dict[str, Path] = {}
     for path, leaf in ckpt.items():
@@ -77,14 +79,15 @@ def check_tree(ckpt: Checkpoint) -> None:
             if (other := (strings if type(leaf) is str else arrays).setdefault(name, path)) != path:
                 raise Error(
                     f"{quote_path(other)} and {quote_path(path)} would both be named '{name}', "
-                    "and Orbax would keep only one. Rename one with -t."
+                    "and Orbax would keep only one",
+                    remedy=f"Rename one with {argument('transforms')}.",
                 )
     for name, path in strings.items():
         if re.search("~(?![01])", name) or any(name[:end] in strings for end, c in enumerate(name) if c == "/"):
-            raise Error(f"Orbax could not find the string at {quote_path(path)} by that name. Rename it with -t.")
+            raise Error(f"Orbax could not find the string at {quote_path(path)} by that name", remedy=rename)
     for name, path in arrays.items():
         if (flaw := _flaw(name, arrays, ckpt)) is not None:
-            raise Error(f"{quote_path(path)} would be the directory {name!r}, {flaw}. Rename it with -t.")
+            raise Error(f"{quote_path(path)} would be the directory {name!r}, {flaw}", remedy=rename)
 
 
 def _is_held(leaf: Leaf) -> bool:
@@ -134,8 +137,7 @@ def write_checkpoint(ckpt: Checkpoint, target: Location, *, as_step: bool) -> Lo
 
 def _items(ckpt: Checkpoint) -> dict[str, str]:
     """The source's items while the tree still consists of them; otherwise the unnamed one."""
-    layout, names = ckpt.metadata.layout or "", list(map(str, ckpt.children()))
-    known = json.loads(layout.removeprefix(BY_ITEM)) if layout.startswith(BY_ITEM) else {}
+    known, names = item_kinds(ckpt.metadata), list(map(str, ckpt.children()))
     if names in ([], [DEFAULT]) or not all(name in known and ckpt.children((name,)) for name in names):
         return {DEFAULT: "tree"}
     binary = {path[0] for path, leaf in ckpt.items() if isinstance(leaf, Tensor) or leaf == EMPTY_CLASS}

@@ -139,16 +139,16 @@ class Arrays:
         if not self._store.is_complete and not listed:
             note(f"Chunks that {self._store.directory} lacks count as zeros, which this version of Orbax left out.")
         element = _element(array.fill_value, array.dtype)
+        return Data.stream(size, partial(_repeat, element, size // len(element)))
 
-        def repeat() -> Iterator[bytes]:
-            for start in range(0, size // len(element), _BLOCK):
-                yield element * min(_BLOCK, size // len(element) - start)
 
-        return Data.stream(size, repeat)
+def _repeat(element: bytes, count: int) -> Iterator[bytes]:
+    for start in range(0, count, _BLOCK):
+        yield element * min(_BLOCK, count - start)
 
 
 def _fail(error: Error) -> NoReturn:
-    raise copy.copy(error)  # whoever catches it adds to its message
+    raise copy.deepcopy(error)  # whoever catches it adds to its fields
 
 
 def _element(value: Any, dtype: str) -> bytes:
@@ -191,13 +191,15 @@ def _join(dtype: str, shape: Shape, chunk: Shape, chunks: Sequence[Data]) -> Dat
     """The C-order bytes of a grid, from its chunks in C order."""
     if shape == chunk:
         return chunks[0]
-    parts = [Tensor(dtype, chunk, data) for data in chunks]
-    for axis in reversed(range(len(shape))):
-        whole, rest = divmod(shape[axis], chunk[axis])
-        count = whole + bool(rest)
-        rows = [parts[start : start + count] for start in range(0, len(parts), count)]
-        parts = [Tensor.concat([*row[:-1], row[-1].slice(axis, 0, rest)] if rest else row, axis) for row in rows]
-    return parts[0].data
+    starts = itertools.product(*(range(0, size, step) for size, step in zip(shape, chunk, strict=True)))
+    pieces = []
+    for start, data in zip(starts, chunks, strict=True):
+        piece = Tensor(dtype, chunk, data)
+        for axis, first in enumerate(start):
+            if first + chunk[axis] > shape[axis]:
+                piece = piece.slice(axis, 0, shape[axis] - first)
+        pieces.append((start, piece))
+    return Tensor.from_pieces(dtype, shape, pieces).data
 
 
 def _parse(text: bytes, name: str) -> _Array:
@@ -207,7 +209,7 @@ def _parse(text: bytes, name: str) -> _Array:
         case {"zarr_format": 3}:
             array = _version3(description)
         case {"zarr_format": version}:
-            raise Error(f"{name} has zarr version {version!r}. Upgrade ckport.")
+            raise Error(f"{name} has zarr version {version!r}", remedy="Upgrade ckport.")
         case _:
             array = None
     if array is None:
