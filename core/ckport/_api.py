@@ -32,13 +32,14 @@ def convert(
     verify: bool = True,
     strict: bool = False,
     dry_run: bool = False,
+    memory: int | str | None = None,
     registry: Registry | None = None,
 ) -> Report:
     """Write the checkpoint at `src` to `dst`, whole or not at all, with every tensor's bits kept.
 
     The formats and each transform are specs, such as "safetensors shard=5GB"; a transform may also be a function.
     `step` is a number, "latest", "best" or "all". The result must fit `like`, a checkpoint or a live tree.
-    `strict` refuses what would otherwise be reported as a loss.
+    `strict` refuses what would otherwise be reported as a loss. `memory`, such as "1GB", trades memory for speed.
     """
     from ._engine.conversion import Conversion
 
@@ -51,6 +52,7 @@ def convert(
         step=step,
         like=like,
         registry=registry,
+        memory=memory,
     ) as conversion:
         return conversion.run(overwrite=overwrite, verify=verify, strict=strict, dry_run=dry_run)
 

@@ -101,6 +101,7 @@ def tiny_chunks(monkeypatch):
     for module in (data, computing, planning):
         monkeypatch.setattr(module, "CHUNK", 8)
     monkeypatch.setattr(data, "PIECE", 24)
+    monkeypatch.setattr(data, "TINY", 8)
 
 
 @given(array_shapes(min_dims=1, max_dims=4, min_side=0, max_side=5), st.booleans(), st.data())

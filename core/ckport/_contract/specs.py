@@ -168,15 +168,19 @@ def _parse(hint: Any, text: str, makers: Mapping[type, Callable[[str], Any]]) ->
     if hint is bool:
         return _TRUTH[text.lower()]
     if hint is Size:
-        match = re.fullmatch(r"([\d.]+) ?(?:([KMGT])(I?))?B?", text.upper())
-        if match is None:
-            raise ValueError(text)
-        return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+        return parse_size(text)
     if hint in (int, float, str, Pattern):
         return hint(text)
     if hint in makers:
         return makers[hint](text)
     raise Error(f"an option cannot have the type {hint}", remedy="See the list in docs/api.md.")
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"([\d.]+) ?(?:([KMGT])(I?))?B?", text.upper())
+    if match is None:
+        raise ValueError(text)
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
 
 
 def _describe(hint: Any) -> str:

@@ -57,7 +57,7 @@ class Conversion:
         step: Choice = None,
         like: Any = None,
         registry: Registry | None = None,
-        memory: int | None = None,
+        memory: int | str | None = None,
         as_step: bool = False,
         fall_back: bool = True,
         resolve: Callable[[str], str] | None = None,

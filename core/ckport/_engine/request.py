@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._contract.registry import Registry
+from .._contract.specs import parse_size
 from .._io.location import Place
 from .._io.scheduler import MEMORY
 from .._ir.checkpoint import Checkpoint
@@ -30,7 +31,7 @@ class Request:
     registry: Registry | None = None
     resolve: Callable[[str], str] | None = None
     fall_back: bool = True
-    memory: int | None = None
+    memory: int | str | None = None
     spelling: Spelling = as_keyword
 
     def start(self, *, collects_notes: bool = False) -> Operation:
@@ -39,8 +40,20 @@ class Request:
         if collects_notes or not notes.is_collected:
             notes = Notes(self.spelling, collects_notes)
         operation = start_operation(self.registry, notes, self.resolve)
-        operation.fall_back, operation.memory = self.fall_back, self.memory or MEMORY
+        operation.fall_back, operation.memory = self.fall_back, self._memory()
         return operation
+
+    def _memory(self) -> int:
+        if self.memory is None:
+            return MEMORY
+        try:
+            size = parse_size(self.memory) if isinstance(self.memory, str) else int(self.memory)
+        except ValueError:
+            size = 0
+        if size <= 0:
+            given, example = self.spelling("memory", self.memory), self.spelling("memory", "1GB")
+            raise Error(f"{given} is not a size", remedy=f"Write it as in {example}.")
+        return size
 
     def source(self, operation: Operation) -> Source:
         operation.source, operation.source_format = operation.locate(self.src), self.format

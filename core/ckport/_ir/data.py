@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 CHUNK = 1 << 19  # stays in the CPU's cache from the read to the checksum to the write
 PIECE = 1 << 24  # what one thread takes at a time
+TINY = 1 << 14  # so little may be read whole for each part of it
 _KEPT_IN_MEMORY = 1 << 11  # too little to be worth a temporary file
 
 Bytes = bytes | memoryview
@@ -55,7 +56,8 @@ class Planner(Protocol):
     def planned(self, data: Data, tile: int) -> Data:
         """The same bytes, to be read in ranges of about `tile` bytes."""
 
-    def verify_later(self, data: Data) -> None: ...
+    def sliced(self, whole: Data, offset: int, size: int, tile: int) -> Data:
+        """Likewise for a part."""
 
 
 class Data:
@@ -290,9 +292,7 @@ class Slice(Data):
         return Slice(inputs[0], self.offset, self.size)
 
     def planned(self, planner: Planner, tile: int) -> Data:
-        whole = planner.planned(self.whole, min(tile, self.size))
-        planner.verify_later(whole)  # by then, other slices may have read the rest
-        return Slice(whole, self.offset, self.size, verifies=False)
+        return planner.sliced(self.whole, self.offset, self.size, tile)
 
     def _part(self, start: int, stop: int) -> Data:
         return Slice(self.whole, self.offset + start, stop - start)
@@ -347,28 +347,34 @@ class Later(Data):
         self._found: Data | None = None
 
     def buffers(self, start: int, stop: int) -> Iterator[Bytes]:
-        return self._get().buffers(start, stop)
+        return self.found().buffers(start, stop)
+
+    def fill(self, start: int, stop: int, out: NDArray[Any]) -> None:
+        self.found().fill(start, stop, out)
 
     def inputs(self) -> Sequence[Data]:
-        return (self._get(),)
+        return (self.found(),)
 
     def planned(self, planner: Planner, tile: int) -> Data:
-        return planner.planned(self._get(), tile)
+        return planner.planned(self.found(), tile)
 
-    def _get(self) -> Data:
+    def found(self) -> Data:
         with self._lock:
             if self._found is None:
                 found = self._find()
                 if found.size != self.size:
                     raise Damaged(f"it has {found.size:,} bytes where {self.size:,} are expected")
-                self._found = found
+                self._found = found.found() if type(found) is Later else found
         return self._found
+
+    def _part(self, start: int, stop: int) -> Data:
+        return Later(stop - start, lambda: self.found().slice(start, stop))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Data:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Data.join, ([self._get()],)
+        return Data.join, ([self.found()],)
 
 
 class Stream(Data):
@@ -383,7 +389,7 @@ class Stream(Data):
     def buffers(self, start: int, stop: int) -> Iterator[Bytes]:
         if not self._spooled and stop - start == self.size:
             return self._counted()
-        if self.size <= CHUNK:
+        if self.size <= TINY:
             return iter([b"".join(self._counted())[start:stop]])
         if not self._spooled:  # of threads that get here together, all use the first one's
             self._spooled.append(Later(self.size, lambda: Data.spool(map(bytes, self._counted()))))
@@ -424,7 +430,7 @@ class Checked(Data):
 
     def __init__(self, inner: Data, expected: int, what: str, seed: int) -> None:
         self._inner, self._expected, self._what, self._seed, self.size = inner, expected, what, seed, inner.size
-        self._seen = None if inner.size <= CHUNK else RangeChecksums(inner.size)  # a small one is always read whole
+        self._seen = None if inner.size <= TINY else RangeChecksums(inner.size)
         self._is_sound = False
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:

@@ -23,6 +23,7 @@ class ConvertCommand(Command):
         add("--force", action="store_true", help="replace a checkpoint that is there")
         add("--strict", action="store_true", help="refuse to lose or change anything")
         add("--no-verify", action="store_true", help="do not read the result back")
+        add("--memory", metavar="SIZE", help="the memory to stay under, by default 256MB; more can be faster")
 
     def run(self, arguments: Namespace) -> int:
         conversion = Conversion(
@@ -34,6 +35,7 @@ class ConvertCommand(Command):
             step=arguments.step,
             like=arguments.like,
             registry=self.registry,
+            memory=arguments.memory,
             spelling=as_flag,
         )
         with conversion, progress_bar() as progress:

@@ -8,5 +8,7 @@ a tensor rewrites its pieces, and a computation is a node over other recipes.
     rearranging  transpose, slice, flip and concat, as rewrites of that list
     computing    functions of tensors
     copying      from a block to an array, in the block's own order
-    planning     which pieces are read in place, and which through a temporary file
+    blocks       which pieces are read in place, which as a stream, and which through a temporary file
+    tiles        a tensor's bytes, put together in bounded memory
+    planning     all the reading of one operation
 """

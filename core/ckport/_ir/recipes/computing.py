@@ -53,6 +53,13 @@ class Elementwise(Data):
         elements = shared_cuts(self._sources, self.widths)
         return None if elements is None else [index * self.width for index in elements]
 
+    def _part(self, start: int, stop: int) -> Data:
+        if start % self.width or stop % self.width:
+            return super()._part(start, stop)
+        first, end = start // self.width, stop // self.width
+        inputs = zip(self._sources, self.widths, strict=True)
+        return self.with_inputs([source.slice(first * width, end * width) for source, width in inputs])
+
     def __reduce__(self) -> tuple[Any, ...]:
         recipe = self._function, list(self._sources), self.widths, self.width
         return (Elementwise, recipe) if can_pickle(self._function) else super().__reduce__()

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
-from ..data import Access, Cursor, Data
+from ..data import Cursor, Data
 from .pieces import Piece, Shape
 
 if TYPE_CHECKING:
@@ -36,17 +36,17 @@ def runs(piece: Piece, width: int) -> tuple[list[int], int]:
     return axes, span
 
 
-def read_piece(piece: Piece, width: int, out: NDArray[Any], origin: Shape, *, is_only_use: bool) -> None:
-    """Copy a piece into `out`, whose first element is at `origin` in the tensor.
+def stream_piece(reader: ForwardReader, piece: Piece, width: int, out: NDArray[Any], origin: Shape) -> None:
+    """Copy a piece into `out`, whose first element is at `origin` in the tensor. It lies ahead of the reader."""
+    for _, part, elements in sweep(reader, [piece], width, SLAB):
+        copy_elements(_window(out, origin, part), elements)
 
-    A block that is read for nothing else is streamed to its end, which checks it. Any other is checked first.
-    """
-    block, (outer, span) = piece.block, runs(piece, width)
-    if not is_only_use:
-        block.verify()
-    if is_only_use or not outer:
-        for _, part, elements in sweep(block, [piece], width, SLAB, to_the_end=is_only_use):
-            copy_elements(_window(out, origin, part), elements)
+
+def read_piece(piece: Piece, width: int, out: NDArray[Any], origin: Shape) -> None:
+    """Likewise, by reading only the runs of its block that it lies in."""
+    outer, span = runs(piece, width)
+    if not outer:
+        stream_piece(ForwardReader(piece.block, streams=False), piece, width, out, origin)
         return
     *others, last = outer
     batch = max(SLAB // span, 1)
@@ -57,7 +57,7 @@ def read_piece(piece: Piece, width: int, out: NDArray[Any], origin: Shape, *, is
         for first in range(row.start[last], row.start[last] + row.shape[last], batch):
             part = row.narrowed(last, first, first + batch)
             if part.shape[last] == 1:
-                read_piece(part, width, out, origin, is_only_use=False)
+                read_piece(part, width, out, origin)
             else:
                 copy_elements(_window(out, origin, part), _read_runs(part, width, last, span))
 
@@ -76,7 +76,7 @@ def _read_runs(piece: Piece, width: int, axis: int, span: int) -> NDArray[Any]:
 
 
 def sweep(
-    block: Data, pieces: Sequence[Piece], width: int, slab: int, *, to_the_end: bool
+    reader: ForwardReader, pieces: Sequence[Piece], width: int, slab: int
 ) -> Iterator[tuple[int, Piece, NDArray[Any]]]:
     """One pass over a block. Yields the number of a piece, a part of it, and that part's elements."""
     import numpy as np
@@ -86,13 +86,11 @@ def sweep(
         for part in _parts(piece, width, slab):
             low, high = part.extent(width)
             windows[low // slab].append((number, part, low, high))
-    reader = _ForwardReader(block, streams=to_the_end and block.access() >= Access.CHECKED)
     for _, parts in sorted(windows.items()):
         start = min(low for _, _, low, _ in parts)
         buffer = reader.read(start, max(high for _, _, _, high in parts))
         for number, part, _, _ in parts:
             yield number, part, np.ndarray(part.shape, element(width), buffer, part.offset - start, part.strides)
-    reader.finish()
 
 
 def _parts(piece: Piece, width: int, most: int) -> Iterator[Piece]:
@@ -107,8 +105,11 @@ def _parts(piece: Piece, width: int, most: int) -> Iterator[Piece]:
         yield from _parts(piece.narrowed(axis, first, first + rows), width, most)
 
 
-class _ForwardReader:
-    """Gives ranges of a block whose starts never go back. What two of them share is read once."""
+class ForwardReader:
+    """Gives ranges of a block whose starts never go back. What two of them share is read once.
+
+    One that `streams` reads every byte, so that the block has been checked after `finish`.
+    """
 
     def __init__(self, block: Data, *, streams: bool) -> None:
         import numpy as np

@@ -34,12 +34,14 @@ class Gather(Data):
             self._indexes[shape] = list(split), {}
         return self._indexes[shape][0]
 
-    def pieces_across(self, shape: Shape, axis: int, start: int, stop: int) -> list[Piece]:
-        """Those of `pieces_in` that reach into a range of an axis. A stack may be taken apart into thousands."""
+    def pieces_within(self, shape: Shape, box: Box, axis: int) -> list[Piece]:
+        """The pieces of a box of that shape, which is narrow along `axis`. A stack may be cut into thousands."""
         pieces, indexes = self.pieces_in(shape), self._indexes[shape][1]
         if axis not in indexes:
             indexes[axis] = AxisIndex(pieces, axis)
-        return indexes[axis].overlapping(start, stop)
+        near = indexes[axis].overlapping(box.start[axis], box.start[axis] + box.shape[axis])
+        inside = filter(None, (piece.clipped(box) for piece in near))
+        return [piece.moved(-first for first in box.start) for piece in inside]
 
     def planned(self, planner: Planner, tile: int) -> Data:
         assert isinstance(planner, Plan)
@@ -70,18 +72,24 @@ class Gather(Data):
     def access(self) -> Access:
         return max(Access.COSTLY, super().access())
 
+    def _part(self, start: int, stop: int) -> Data:
+        if start % self.width or stop % self.width:
+            return super()._part(start, stop)
+        found = boxes(self.shape, start // self.width, stop // self.width)
+        return Data.join(gathered(box.shape, self.width, self.pieces_within(self.shape, box, 0)) for box in found)
+
     def _part_in_place(self, start: int, stop: int) -> Iterator[Bytes]:
         """A plan reads whole blocks, which a part may not be worth."""
         import numpy as np
 
+        self.verify()
         width, step = self.width, max(TILE // self.width, 1)
         first, end = start // width, -(-stop // width)
         at = first * width
         for box in (box for low in range(first, end, step) for box in boxes(self.shape, low, min(low + step, end))):
             out = np.empty(box.shape, copying.element(width))
-            for piece in self.pieces_across(self.shape, 0, box.start[0], box.start[0] + box.shape[0]):
-                if (part := piece.clipped(box)) is not None:
-                    copying.read_piece(part, width, out, box.start, is_only_use=False)
+            for piece in self.pieces_within(self.shape, box, 0):
+                copying.read_piece(piece, width, out, (0,) * len(box.shape))
             yield from in_chunks(out.reshape(-1).view("u1").data[max(start - at, 0) : stop - at])
             at += out.nbytes
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, product
 from operator import mul
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -70,6 +70,9 @@ class Piece(NamedTuple):
             replaced(self.start, axis, first), replaced(self.shape, axis, end - first), self.block, offset, self.strides
         )
 
+    def moved(self, shift: Iterable[int]) -> Piece:
+        return self._replace(start=tuple(index + step for index, step in zip(self.start, shift, strict=True)))
+
     def clipped(self, box: Box) -> Piece | None:
         """The part that lies in a box, if there is one."""
         piece = self
@@ -116,6 +119,19 @@ class Piece(NamedTuple):
         strides = c_strides(shape)
         first = sum(map(mul, self.start, strides))
         return first, first + sum(map(mul, self.shape, strides)) - sum(strides) + 1
+
+    def is_in_order(self, width: int) -> bool:
+        """Whether its elements come in the same order in the block as in the tensor."""
+        span = width
+        for size, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
+            if size > 1 and stride < span:
+                return False
+            span += (size - 1) * stride
+        return True
+
+    def is_one_range(self, width: int) -> bool:
+        low, high = self.extent(width)
+        return high - low == self.count * width and self.is_in_order(width)
 
     @property
     def count(self) -> int:  # type: ignore[override]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
-from ..data import Data
+from ..data import Data, Later
 from ..limits import check_limit
 from .computing import Elementwise
 from .gather import Gather, as_gather, as_one_piece, gathered
@@ -37,10 +38,10 @@ def transposed(data: Data, width: int, shape: Shape, order: Sequence[int]) -> Da
             Piece(permuted(piece.start), permuted(piece.shape), piece.block, piece.offset, permuted(piece.strides))
             for piece in view.pieces()
         ]
-        return gathered(permuted(view.shape), width, pieces)
+        return _composed(permuted(view.shape), width, pieces)
 
     moved = [axis for axis in order if shape[axis] > 1]
-    return data if moved == sorted(moved) else _beneath_functions(rewrite, data, width)
+    return data if moved == sorted(moved) else _rewritten(rewrite, data, width, math.prod(shape))
 
 
 def flipped(data: Data, width: int, shape: Shape, axis: int) -> Data:
@@ -49,9 +50,9 @@ def flipped(data: Data, width: int, shape: Shape, axis: int) -> Data:
         pieces = view.pieces()
         for inner in view.groups[axis]:
             pieces = [_mirrored(piece, inner, view.shape[inner]) for piece in pieces]
-        return gathered(view.shape, width, pieces)
+        return _composed(view.shape, width, pieces)
 
-    return data if shape[axis] == 1 else _beneath_functions(rewrite, data, width)
+    return data if shape[axis] == 1 else _rewritten(rewrite, data, width, math.prod(shape))
 
 
 def _mirrored(piece: Piece, axis: int, size: int) -> Piece:
@@ -73,18 +74,21 @@ def sliced(data: Data, width: int, shape: Shape, axis: int, start: int, stop: in
             box = view.box_for(axis, start, stop)
             assert box is not None
         inner = next(inner for inner in view.groups[axis] if box.shape[inner] < view.shape[inner])
-        near = view.gather.pieces_across(view.shape, inner, box.start[inner], box.start[inner] + box.shape[inner])
-        inside = filter(None, (piece.clipped(box) for piece in near))
-        return gathered(box.shape, width, [_moved(piece, [-first for first in box.start]) for piece in inside])
+        return _composed(box.shape, width, view.gather.pieces_within(view.shape, box, inner))
 
     if stop == start:
         return Data.of(b"")
-    return data if stop - start == shape[axis] else _beneath_functions(rewrite, data, width)
+    if stop - start == shape[axis]:
+        return data
+    return _rewritten(rewrite, data, width, math.prod(replaced(shape, axis, stop - start)))
 
 
 def concatenated(parts: Sequence[tuple[Data, Shape]], width: int, axis: int) -> Data:
     """The parts agree in every axis but one."""
     parts = [(data, shape) for data, shape in parts if data.size]
+    if any(type(data) is Later for data, _ in parts):
+        size = sum(data.size for data, _ in parts)
+        return Later(size, lambda: concatenated([(_found(data), shape) for data, shape in parts], width, axis))
     if len(parts) <= 1 or (math.prod(parts[0][1][:axis]) == 1 and all(type(data) is not Gather for data, _ in parts)):
         return Data.join(data for data, _ in parts)
     row = math.prod(parts[0][1][axis + 1 :])
@@ -99,7 +103,7 @@ def concatenated(parts: Sequence[tuple[Data, Shape]], width: int, axis: int) -> 
     for gather, length in zip(gathers, lengths, strict=True):
         size = length // math.prod(inner)
         shift = [*[0] * len(outer), at, *[0] * len(inner)]
-        pieces += [_moved(piece, shift) for piece in gather.pieces_in((*outer, size, *inner))]
+        pieces += [piece.moved(shift) for piece in gather.pieces_in((*outer, size, *inner))]
         at += size
     return gathered((*outer, at, *inner), width, pieces)
 
@@ -128,22 +132,63 @@ def assembled(shape: Shape, width: int, parts: Iterable[tuple[Box, Data]]) -> Da
         gather = as_gather(data, width)
         if not set(c_strides(gather.shape)) <= {*c_strides(box.shape), math.prod(box.shape)}:
             gather = as_one_piece(data, width)
-        pieces += [_moved(piece, box.start) for piece in gather.pieces_in(box.shape)]
+        pieces += [piece.moved(box.start) for piece in gather.pieces_in(box.shape)]
     return gathered(shape, width, pieces)
 
 
-def _moved(piece: Piece, shift: Sequence[int]) -> Piece:
-    return piece._replace(start=tuple(index + step for index, step in zip(piece.start, shift, strict=True)))
+def _found(data: Data) -> Data:
+    return data.found() if type(data) is Later else data
 
 
-def _beneath_functions(rewrite: Callable[[Data, int], Data], data: Data, width: int) -> Data:
-    """An element-wise function does not mind the order, so its inputs are rearranged in its place."""
+def _rewritten(rewrite: Callable[[Data, int], Data], data: Data, width: int, count: int) -> Data:
+    """The `count` elements that `rewrite` makes of the pieces, wherever those are.
+
+    An element-wise function does not mind the order, so its inputs are rearranged in its place.
+    """
     if not data.size:
         return data
+    if type(data) is Later:
+        return Later(count * width, partial(_rewritten_when_found, rewrite, data, width, count))
     if type(data) is Elementwise and data.width == width:
         inputs = zip(data.inputs(), data.widths, strict=True)
-        return data.with_inputs([_beneath_functions(rewrite, each, its_width) for each, its_width in inputs])
+        return data.with_inputs([_rewritten(rewrite, each, its_width, count) for each, its_width in inputs])
     return rewrite(data, width)
+
+
+def _rewritten_when_found(rewrite: Callable[[Data, int], Data], data: Later, width: int, count: int) -> Data:
+    return _rewritten(rewrite, data.found(), width, count)
+
+
+def _composed(shape: Shape, width: int, pieces: Sequence[Piece]) -> Data:
+    """Like `gathered`, but a view of a function becomes the function of views, so that elements move only once."""
+
+    def plain(piece: Piece) -> Piece:
+        if type(piece.block) is not Elementwise or piece.block.width != width:
+            return piece
+        data = piece.block.slice(*piece.extent(width)) if piece.is_one_range(width) else _rearranged_as(piece, width)
+        return piece if data is None else Piece.of(data, Box(piece.start, piece.shape), width)
+
+    return gathered(shape, width, [plain(piece) for piece in pieces])
+
+
+def _rearranged_as(piece: Piece, width: int) -> Data | None:
+    """A piece's elements as slices, flips and a transposition of its block; None if they are not that."""
+    axes = [axis for axis, size in enumerate(piece.shape) if size > 1]
+    stored = sorted(axes, key=lambda axis: -abs(piece.strides[axis]))
+    spans = [piece.block.size, *(abs(piece.strides[axis]) for axis in stored), width]
+    low = piece.extent(width)[0]
+    if not all(spans) or low % width or any(outer % inner for outer, inner in pairwise(spans)):
+        return None
+    data, shape = piece.block, tuple(outer // inner for outer, inner in pairwise(spans))
+    for place, size in enumerate([*(piece.shape[axis] for axis in stored), 1]):
+        first = low % spans[place] // spans[place + 1]
+        if first + size > shape[place]:
+            return None
+        data, shape = sliced(data, width, shape, place, first, first + size), replaced(shape, place, size)
+    for place, axis in enumerate(stored):
+        if piece.strides[axis] < 0:
+            data = flipped(data, width, shape, place)
+    return transposed(data, width, shape[:-1], [stored.index(axis) for axis in axes])
 
 
 @dataclass

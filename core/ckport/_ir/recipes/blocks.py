@@ -1,0 +1,121 @@
+"""How the pieces in one block are read, once all of them are known.
+
+A piece is read in place if that reads its block once, in runs that are long enough. Otherwise one pass over the block
+writes all the pieces that lie in it to a temporary file, each in its tensor's order, and they are read from there.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+
+from .. import spool
+from ..data import TINY, Access, Data, Range
+from . import copying
+from .copying import ForwardReader
+from .pieces import AxisIndex, Box, Piece
+
+#: The shortest run that is worth a read of its own.
+_SHORTEST_RUN = {Access.LOCAL: 1 << 14, Access.COSTLY: 1 << 19}
+
+
+class Use:
+    """A piece, and what the plan has found out about it."""
+
+    __slots__ = ("block", "copies", "first", "in_one_tile", "piece", "sample", "shape", "start", "stop", "unread")
+
+    def __init__(self, block: Block, piece: Piece, flat_range: tuple[int, int], sample: Piece) -> None:
+        self.block, self.piece, self.start, self.shape = block, piece, piece.start, piece.shape
+        self.first, self.stop = flat_range  # in its tensor
+        self.sample, self.in_one_tile = sample, sample is piece  # as much of it as one tile takes
+        self.copies: AxisIndex[Piece] | None = None  # in the temporary file, until all of it has been read
+        self.unread = piece.count
+
+
+class Block:
+    """A block, and every use that is made of it."""
+
+    def __init__(self, data: Data, width: int, slab: int) -> None:
+        self.data, self.access, self._width, self._slab = data, data.access(), width, slab
+        self.uses: list[Use] = []
+        self._lock = threading.Lock()
+        self._copied: set[Use] | None = None
+
+    def add(self, use: Use) -> None:
+        self.uses.append(use)
+        self._copied = None
+
+    @property
+    def is_one_stream(self) -> bool:
+        """Whether it must be read from start to end, and only one piece wants it."""
+        return len(self.uses) == 1 and self.access >= Access.CHECKED
+
+    def reader(self) -> ForwardReader:
+        return ForwardReader(self.data, streams=self.access >= Access.CHECKED)
+
+    def is_read_in_place(self, use: Use) -> bool:
+        if self._copied is None:
+            self._copied = self._to_copy()
+        return use not in self._copied
+
+    def _to_copy(self) -> set[Use]:
+        """The uses that need a pass over the block, and those that such a pass would read anyway."""
+        if (len(self.uses) == 1 and self.uses[0].in_one_tile) or self.data.size <= TINY:
+            return set()
+        extents = {use: use.piece.extent(self._width) for use in self.uses}
+        # A copy of a piece that repeats elements could be of any size.
+        extents = {
+            use: (low, high) for use, (low, high) in extents.items() if use.piece.count * self._width <= high - low
+        }
+        scattered = [extent for use, extent in extents.items() if not self._has_long_runs(use)]
+        if not scattered:
+            return set()
+        if self.access >= Access.CHECKED:
+            return set(extents)
+        start, stop = min(low for low, _ in scattered), max(high for _, high in scattered)
+        return {use for use, (low, high) in extents.items() if low < stop and start < high}
+
+    def _has_long_runs(self, use: Use) -> bool:
+        if self.access is Access.CHECKED:  # the checksum is put together from the ranges
+            return use.sample.is_one_range(self._width)
+        if (shortest := _SHORTEST_RUN.get(self.access)) is None:
+            return False
+        outer, span = copying.runs(use.sample, self._width)
+        read = span * math.prod(use.sample.shape[axis] for axis in outer)
+        return read <= 1.1 * use.sample.count * self._width and (not outer or span >= shortest)
+
+    def copies_for(self, use: Use, count: int, *, wait: bool) -> AxisIndex[Piece] | None:
+        """A use's pieces in the temporary file, of which `count` elements will be read.
+
+        None if another thread is passing over the block, unless the caller will `wait`.
+        """
+        if not self._lock.acquire(blocking=wait):
+            return None
+        try:
+            if use.copies is None:
+                if use.unread <= 0:  # it is read for a second time
+                    use.unread = use.piece.count
+                self._copy_out(use)
+            copies, use.unread = use.copies, use.unread - count
+            if use.unread <= 0:
+                use.copies = None
+            return copies
+        finally:
+            self._lock.release()
+
+    def _copy_out(self, wanted: Use) -> None:
+        import numpy as np
+
+        waiting = (use for use in self.uses if use.copies is None and use.unread > 0)
+        uses = [use for use in waiting if use is wanted or not self.is_read_in_place(use)]
+        copies: list[list[Piece]] = [[] for _ in uses]
+        reader = self.reader()
+        for number, part, elements in copying.sweep(reader, [use.piece for use in uses], self._width, self._slab):
+            ordered = np.empty(part.shape, elements.dtype)
+            copying.copy_elements(ordered, elements)
+            file, offset = spool.append(ordered.reshape(-1).view("u1").data)
+            stored = Range(file, offset, ordered.nbytes)
+            copies[number].append(Piece.of(stored, Box(part.start, part.shape), self._width))
+        reader.finish()
+        for use, found in zip(uses, copies, strict=True):
+            use.copies = AxisIndex(found, 0)
