@@ -176,11 +176,12 @@ def test_memory_does_not_grow_with_the_tensor():
     assert total == size // 2 and peak < 1 << 23
 
 
-def test_bfloat16_needs_no_ml_dtypes(tmp_path):
+def test_the_common_floats_need_no_ml_dtypes(tmp_path):
     ckport.save({"w": floats(3)}, tmp_path / "in.safetensors")
     program = """
 import sys, ckport
-ckport.convert("in.safetensors", "out.safetensors", transforms=["cast bfloat16", "cast float32"])
+specs = ["cast bfloat16", "cast float8_e4m3fn", "cast float8_e5m2", "cast float32"]
+ckport.convert("in.safetensors", "out.safetensors", transforms=specs)
 assert "ml_dtypes" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
@@ -198,3 +199,11 @@ assert "ml_dtypes" not in sys.modules
 def test_a_mistake_is_refused(spec, message):
     with refusal(*message):
         applied({"z": np.ones(1, "c8")}, spec)
+
+
+def test_weights_go_from_bfloat16_to_float16_by_the_short_way_with_the_same_bits():
+    every = awkward("bfloat16")
+    array = np.concatenate([every[:, None], np.ones((len(every), 15), every.dtype)], axis=1)
+    assert values(cast(array, "float16")) == values(by_torch(array, "float16"))
+    assert len(notes({"x": array}, "cast float16")) == 1
+    assert not notes({"x": array[:0x4780]}, "cast float16")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from ckport import Checkpoint, Error, Path, Pattern, Tensor, Transform, dtypes, note, path_text, quote_path
 
-from . import rounding
+from . import rounding, tables
 from .common import chosen, is_named, listed
+from .narrow_floats import carrier
 
 _ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64"}
 
@@ -52,21 +54,24 @@ def _cast(tensor: Tensor, dtype: str, path: Path, saturate: bool) -> Tensor:
     if source == dtype:
         return tensor
     if _family(source) is None or (_family(source) == "complex" and _family(dtype) != "complex"):
-        raise Error(f"{tensor} cannot become {dtype}. Add a pattern that leaves it out.")
+        raise Error(f"{tensor} cannot become {dtype}", remedy="Add a pattern that leaves it out.")
     if _family(dtype) == "integer":
         outcome = "wrapped round" if _family(source) == "integer" and not saturate else "were clamped"
     else:
         outcome = "were clamped" if saturate or dtype in rounding.ALWAYS_FINITE else "became infinite or NaN"
     # The text has no count, so that every block that overflows makes the same, single note.
     overflow = f"Values of {quote_path(path)} overflow {dtype}, and {outcome}."
+    convert = partial(_convert, source, dtype, saturate, overflow)
+    return Tensor.from_function(convert, tensor.view(carrier(source)), dtype=carrier(dtype), elementwise=True).view(
+        dtype
+    )
 
-    def convert(block: Any) -> Any:
-        if source == "bfloat16":
-            block = rounding.from_bfloat16(block)
-        result, overflowed = rounding.rounded(block, dtype, saturate)
-        if overflowed:
-            note(overflow, loss=True)
-        return result
 
-    bits = tensor.view(rounding.carrier(source))
-    return Tensor.from_function(convert, bits, dtype=rounding.carrier(dtype), elementwise=True).view(dtype)
+def _convert(source: str, dtype: str, saturate: bool, overflow: str, block: Any) -> Any:
+    if tables.has_table(source, dtype):
+        result, overflowed = tables.table(source, dtype, saturate).cast(block)
+    else:
+        result, overflowed = rounding.rounded(block, source, dtype, saturate)
+    if overflowed:
+        note(overflow, loss=True)
+    return result

@@ -41,8 +41,8 @@ def chunk(
         length = tensor.shape[checked_axis(tensor, axis)]
         widths = sizes or [length // len(parts)] * len(parts)
         if sum(widths) != length:
-            what = f"the sizes {list(sizes)}" if sizes else f"{len(parts)} equal parts. Give their sizes="
-            raise Error(f"axis {axis} of {tensor} does not divide into {what}.")
+            what = f"the sizes {list(sizes)}" if sizes else f"{len(parts)} equal parts"
+            raise Error(f"axis {axis} of {tensor} does not divide into {what}", remedy="Give sizes= that add up to it.")
         return [tensor.slice(axis, *bounds) for bounds in pairwise(accumulate(widths, initial=0))]
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
@@ -93,7 +93,9 @@ def stack_layers(
         layers = {before: _numbered(layer, start, len(names)) for before, names in stacks.items()}
         for before, names in layers.items():
             if missing := [each for each in names if each not in stacks[before]]:
-                raise Error(f"there is no '{before}{missing[0]}'. Layers count from start={start}, without a gap.")
+                raise Error(
+                    f"there is no '{before}{missing[0]}'", remedy=f"Layers count from start={start}, without a gap."
+                )
         return _gathered(ckpt, hits, lambda hit: layers[hit.before], name, join)
 
     return apply
@@ -173,7 +175,9 @@ def _find(ckpt: Checkpoint, names: Sequence[str], patterns: Sequence[Pattern], o
     paths = ckpt.match(*patterns, optional=optional) if patterns else list(ckpt)
     hits = [_Hit(path, *match.groups()) for path in paths if (match := regex.match(path_text(path)))]
     if not hits and not optional:
-        raise Error(f"no path has '{names[0]}' as a whole name, between / or dots. Paths include {listed(paths)}.")
+        raise Error(
+            f"no path has '{names[0]}' as a whole name, between / or dots", remedy=f"Paths include {listed(paths)}."
+        )
     return hits
 
 
@@ -188,12 +192,15 @@ def _depths(ckpt: Checkpoint, hits: Sequence[_Hit], axis: int) -> dict[str, int]
             if tensor.shape[axis] != ckpt.tensors[first].shape[axis]:
                 raise Error(
                     f"{quote_path(first)} is {ckpt.tensors[first]} and {quote_path(hit.path)} is {tensor}, so axis "
-                    f"{axis} does not count the layers of both. Give another axis=, or a pattern."
+                    f"{axis} does not count the layers of both",
+                    remedy="Give another axis=, or a pattern.",
                 )
     depths = {before: ckpt.tensors[path].shape[axis] for before, path in firsts.items()}
     for hit in hits:
         if not depths.get(hit.before):
-            raise Error(f"'{hit.before}{hit.name}' has no tensor with layers. Add a pattern that leaves it out.")
+            raise Error(
+                f"'{hit.before}{hit.name}' has no tensor with layers", remedy="Add a pattern that leaves it out."
+            )
     return depths
 
 
@@ -222,13 +229,15 @@ def _gathered(
         first = next(iter(group.values()))
         if missing := [each for each in members(first) if each not in group]:
             lacking = quote_path(first.called(missing[0]))
-            raise Error(f"there is {quote_path(first.path)} but no {lacking}. Add a pattern that leaves it out.")
+            raise Error(
+                f"there is {quote_path(first.path)} but no {lacking}", remedy="Add a pattern that leaves it out."
+            )
         leaves = tuple(ckpt[group[each].path] for each in members(first))
         with naming(first.path):
             if all(isinstance(leaf, Tensor) for leaf in leaves):
                 leaves = (once(leaves),)
             elif len(set(map(repr, leaves))) > 1:
-                raise Error("the members are neither all tensors nor all the same value. Drop them first.")
+                raise Error("the members are neither all tensors nor all the same value", remedy="Drop them first.")
         moves[first.path] = [(first.called(name), leaves[0])]
     return _rebuilt(ckpt, moves)
 
@@ -240,7 +249,7 @@ def _rebuilt(ckpt: Checkpoint, moves: dict[Path, _Placed], lists: Iterable[Path]
     for old, kept in ckpt.items():
         for new, leaf in moves.get(old, [(old, kept)]):
             if new in leaves:
-                raise Error(f"{quote_path(new)} would exist twice. Choose another name, or drop it first.")
+                raise Error(f"{quote_path(new)} would exist twice", remedy="Choose another name, or drop it first.")
             leaves[new] = leaf
             if new != old:
                 kinds.update({after: ckpt.kinds.get(before, Kind()) for before, after in _inner(old, new)})
