@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import types
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,15 @@ def floats(*shape, seed=0):
 def filled(place, value=1, format=None, names="abc", **options):
     """Save a small checkpoint whose tensors are full of `value`."""
     return ckport.save({name: np.full((4, 4), value, "f4") for name in names}, place, format=format, **options)
+
+
+def plugin(register):
+    """A plugin whose hook is the function `register`."""
+    return types.SimpleNamespace(ckport_register=ckport.hookimpl(lambda registry: register(registry)))
+
+
+def registry_with(register):
+    return ckport.Registry([plugin(register)])
 
 
 def snapshot(directory):

@@ -1,9 +1,8 @@
-"""The kit can fail: each broken plugin is caught, with a message that says what to mend."""
+"""The kit can fail: each broken plugin is caught, with a message that says what to fix."""
 
 import json
 import os
 import random
-import types
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ import pytest
 import ckport
 from ckport import Checkpoint, Data, Tensor
 from ckport.testing import FormatContract, TransformContract
+from support import plugin
 
 
 class Sound:
@@ -104,35 +104,9 @@ class NamesByDirectory(Sound):
         return super().read(source).map_paths(lambda path: (source.parent.name, *path))
 
 
-def plugin(add):
-    return types.SimpleNamespace(ckport_register=ckport.hookimpl(lambda registry: add(registry)))
-
-
 def contract(cls):
     plugins = [plugin(lambda registry: registry.add_format("blob", cls, suffixes=[".blob"]))]
     return type("Contract", (FormatContract,), {"format": "blob", "plugins": plugins})
-
-
-TestSound = contract(Sound)
-
-
-@pytest.mark.parametrize(
-    ("cls", "test", "advice"),
-    [
-        (SwapsBytes, "test_gives_back_what_it_was_given", "has other bytes.*Mend `write` or `read`"),
-        (DropsATensor, "test_gives_back_what_it_was_given", "is missing.*Mend `write` or `read`"),
-        (ReadsEagerly, "test_opens_without_reading_tensors", "Tensor.from_range"),
-        (ClaimsEverything, "test_claims_nothing_else", "narrow `sniff`"),
-        (PadsACutFile, "test_a_cut_file_is_an_error_or_the_right_data", "ckport.Damaged"),
-        (HoldsWholeTensors, "test_writes_in_constant_memory", "write_tensor"),
-        (StampsTheFile, "test_writes_the_same_bytes_each_time", "random names"),
-        (IgnoresTheRest, "test_leaves_out_nothing_in_silence", "second checkpoint.*loss=True"),
-        (DoesWithoutAFile, "test_a_missing_file_is_an_error_or_the_right_data", "without more.blob.*partial"),
-    ],
-)
-def test_a_broken_format_is_caught(tmp_path, cls, test, advice):
-    with pytest.raises(AssertionError, match=advice):
-        getattr(contract(cls)(), test)(tmp_path)
 
 
 def reading_contract(cls):
@@ -148,20 +122,30 @@ def reading_contract(cls):
     return Contract
 
 
+TestSound = contract(Sound)
 TestSoundReader = reading_contract(Sound)
 
 
 @pytest.mark.parametrize(
-    ("cls", "test", "advice"),
+    ("kit", "test", "advice"),
     [
-        (ReadsEagerly, "test_writes_in_constant_memory", "reading held"),
-        (NamesByDirectory, "test_writes_the_same_bytes_each_time", "two copies"),
-        (UsesTheDisk, "test_works_on_a_url", "through `Location`"),
+        (contract(SwapsBytes), "test_gives_back_what_it_was_given", "has other bytes.*Fix `write` or `read`"),
+        (contract(DropsATensor), "test_gives_back_what_it_was_given", "is missing.*Fix `write` or `read`"),
+        (contract(ReadsEagerly), "test_opens_without_reading_tensors", "Tensor.from_range"),
+        (contract(ClaimsEverything), "test_claims_nothing_else", "narrow `sniff`"),
+        (contract(PadsACutFile), "test_a_cut_file_is_an_error_or_the_right_data", "ckport.Damaged"),
+        (contract(HoldsWholeTensors), "test_writes_in_constant_memory", "write_tensor"),
+        (contract(StampsTheFile), "test_writes_the_same_bytes_each_time", "random names"),
+        (contract(IgnoresTheRest), "test_leaves_out_nothing_in_silence", "second checkpoint.*loss=True"),
+        (contract(DoesWithoutAFile), "test_a_missing_file_is_an_error_or_the_right_data", "more.blob.*partial"),
+        (reading_contract(ReadsEagerly), "test_writes_in_constant_memory", "reading held"),
+        (reading_contract(NamesByDirectory), "test_writes_the_same_bytes_each_time", "two copies"),
+        (reading_contract(UsesTheDisk), "test_works_on_a_url", "through `Location`"),
     ],
 )
-def test_a_broken_format_that_only_reads_is_caught(tmp_path, cls, test, advice):
+def test_a_broken_format_is_caught(tmp_path, kit, test, advice):
     with pytest.raises(AssertionError, match=advice):
-        getattr(reading_contract(cls)(), test)(tmp_path)
+        getattr(kit(), test)(tmp_path)
 
 
 @pytest.mark.parametrize(

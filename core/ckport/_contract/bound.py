@@ -43,6 +43,8 @@ def _options(entry: FormatEntry | None, names: Iterable[str], core: list[Option]
     methods = {} if entry is None else entry.checked.methods
     own = [option for name in names if name in methods for option in methods[name].parameters.values()]
     options = [Option(each.name, each.type, each.default) for each in own if each.name not in _SUPPLIED]
+    if any(option.name == "partial" for option in options):  # under contract 1, the name was free
+        core = [option for option in core if option.name != "partial"]
     return {option.name: option for option in (*options, *core)}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +38,8 @@ class CheckedFormat:
     @classmethod
     def of(cls, plugin: object) -> CheckedFormat:
         methods = {name: Method(getattr(plugin, name), count) for name, count in METHODS.items() if has(plugin, name)}
+        if "is_finished" in methods and not _takes(methods["is_finished"].function, METHODS["is_finished"]):
+            del methods["is_finished"]  # under contract 1, the name was free for a helper
         return cls(getattr(plugin, "holds", None) or Holds(), methods)
 
 
@@ -46,12 +49,39 @@ def has(plugin: object, name: str) -> bool:
     return found is not None and getattr(found, "__func__", found) is not getattr(Format, name, None)
 
 
-def faults(format: type) -> Iterator[str]:
+def _takes(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind_partial(*range(count))
+    except TypeError:
+        return False
+    return True
+
+
+def faults(format: object) -> Iterator[str]:
     """What is wrong with a format's class. None of it stops the rest of the format from working."""
+    if not isinstance(format, type):  # a function that makes the format
+        return
     absent = Matcher(name for name in METHODS if not has(format, name))
+    known = {*METHODS, "holds", *_names_used_in(format)}
     for name in dir(format):
-        is_extra = name not in METHODS and not name.startswith("_") and callable(getattr(format, name))
-        if is_extra and (meant := absent.nearest(name, _NEAR)) is not None:
-            yield f"has a method {name}, which is never called. Did you mean {meant}?"
+        if name in known or name.startswith("_"):
+            continue
+        member = getattr(format, name, None)
+        if callable(member) and (meant := absent.nearest(name, _NEAR)) is not None:
+            yield f"has a method {name}, which ckport never calls. Did you mean {meant}?"
+        if isinstance(member, Holds) and not has(format, "holds"):
+            yield f"has an attribute {name}, which ckport never reads. Did you mean holds?"
     if not has(format, "read"):
         yield "has no method read."
+
+
+def _names_used_in(format: type) -> set[str]:
+    """The attributes that a class's own methods use. Those are helpers, whatever their names are near to."""
+    members = (member for base in format.__mro__ for member in vars(base).values())
+    functions = (inspect.unwrap(member) for member in members if callable(member) or isinstance(member, classmethod))
+    pending, names = [function.__code__ for function in functions if inspect.isfunction(function)], set[str]()
+    while pending:
+        code = pending.pop()
+        names.update(code.co_names)
+        pending += filter(inspect.iscode, code.co_consts)  # of lambdas, comprehensions and inner functions
+    return names

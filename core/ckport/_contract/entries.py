@@ -29,6 +29,10 @@ class Entry:
     def is_built_in(self) -> bool:
         return self.origin == BUILT_IN
 
+    @property
+    def is_imported(self) -> bool:
+        return not isinstance(self.target, str) or self.target.partition(":")[0] in sys.modules
+
     def missing(self) -> str | None:
         """What is lacking and how to install it, found without importing anything."""
         absent = [name for name in self.requires if name not in sys.modules and util.find_spec(name) is None]

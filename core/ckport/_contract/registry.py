@@ -44,7 +44,7 @@ class Registry:
         self.stores: Table[StoreEntry] = Table("store")
         self.commands: Table[Entry] = Table("command")
         self.step_namings: Table[Entry] = Table("naming of steps")
-        self.problems: list[str] = []
+        self._problems: list[str] = []  # that registering has met
         self._origin = "your program"
         self._pending: list[tuple[Table[Any], Entry]] | None = None  # what the plugin that is registering has added
         points = metadata.entry_points(group=_NAME) if installed else ()
@@ -53,14 +53,17 @@ class Registry:
             try:
                 self._register(origin, point.load)
             except Error as error:
-                self.problems.append(str(error))
+                self._problems.append(str(error))
         for plugin in plugins:
             if isinstance(plugin, str | os.PathLike):
                 self._register(os.fspath(plugin), partial(_import_file, os.fspath(plugin)))
             else:
                 self._register(getattr(plugin, "__name__", type(plugin).__name__), partial(_itself, plugin))
-        for entry in self.formats.values():
-            self.problems += self.faults(entry, load=False)
+
+    @property
+    def problems(self) -> list[str]:
+        """What was left out, and what is wrong with a plugin's formats. They are imported to see."""
+        return self.find_problems(load=True)
 
     def add_format(
         self,
@@ -190,12 +193,23 @@ class Registry:
         entry.fields, entry.base = _texts(fields or ()), container if fields is None else "namedtuple"
         self._add(self.pickle_types, entry)
 
+    def find_problems(self, *, load: bool) -> list[str]:
+        """For the core. The built-in formats are checked by their tests."""
+        others = [entry for entry in self.formats.values() if not entry.is_built_in]
+        return [*self._problems, *(fault for entry in others for fault in self.faults(entry, load=load))]
+
     def faults(self, entry: FormatEntry, *, load: bool) -> Iterator[str]:
-        """What is wrong with a format. Unless `load`, one that is registered by name is not imported to see."""
+        """For the core: what is wrong with a format. Unless `load`, its code is looked at only if it is imported."""
         if entry.refines is not None and entry.refines not in self.formats:
-            yield f"the format {entry} refines '{entry.refines}', which is none. {suggest(entry.refines, self.formats)}"
-        if (load or not isinstance(entry.target, str)) and isinstance(target := entry.load(), type):
-            yield from (f"the format {entry} {fault}" for fault in checking.faults(target))
+            hint = suggest(entry.refines, self.formats)
+            yield f"the format {entry} refines '{entry.refines}', but there is no such format. {hint}"
+        if (load or entry.is_imported) and not entry.missing():
+            try:
+                target = entry.load()
+            except Error as error:
+                yield f"the format {error}"
+            else:
+                yield from (f"the format {entry} {fault}" for fault in checking.faults(target))
 
     def _register(self, origin: str, load: Callable[[], object]) -> None:
         """Run one plugin's hook apart from the others', and keep what it adds only if all goes well."""
@@ -227,7 +241,7 @@ class Registry:
         if self._pending is not None:
             self._pending.append((table, entry))
         elif clash := table.add(entry):
-            self.problems.append(clash)
+            self._problems.append(clash)
 
 
 @cache

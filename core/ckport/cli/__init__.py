@@ -7,7 +7,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from .. import __version__
 from .._contract.commands import Command
@@ -72,14 +73,29 @@ def main(words: Sequence[str] | None = None) -> int:
 def _run(words: Sequence[str], plugins: list[str]) -> int:
     with noting(Notes(as_flag)) as notes:
         registry = Registry(plugins)
-        for problem in registry.problems:
-            Command.tell(f"warning: {problem}")
-        arguments = _parser(words, registry).parse_args(words)
-        status: int = arguments.run(arguments)
+        with _warning_of_problems(registry):
+            arguments = _parser(words, registry).parse_args(words)
+            status: int = arguments.run(arguments)
     for text in notes.texts:
         Command.tell(f"note: {text}")
     sys.stdout.flush()
     return status
+
+
+@contextmanager
+def _warning_of_problems(registry: Registry) -> Iterator[None]:
+    """No plugin is imported just to be checked, so the faults of those that the command imports come after it."""
+    first = registry.find_problems(load=False)
+    for problem in first:
+        Command.tell(f"warning: {problem}")
+    for name in sorted(registry.commands.keys() & _OWN_COMMANDS.keys()):
+        Command.tell(f"warning: the command {registry.commands[name]} was left out, since ckport has one of that name.")
+    try:
+        yield
+    finally:
+        for problem in registry.find_problems(load=False):
+            if problem not in first:
+                Command.tell(f"warning: {problem}")
 
 
 def _common_arguments() -> argparse.ArgumentParser:
@@ -105,10 +121,9 @@ def _parser(words: Sequence[str], registry: Registry) -> argparse.ArgumentParser
     chosen = next((word for word in words if word in commands), None)
     common = [_common_arguments()]
     for name, entry in commands.items():
-        about = f"{entry.summary[:1].upper()}{entry.summary[1:]}."
-        subparser = subparsers.add_parser(
-            name, help=entry.summary, description=about, allow_abbrev=False, parents=common
-        )
+        about = entry.summary and f"{entry.summary[0].upper()}{entry.summary[1:]}."
+        listed = entry.summary.replace("%", "%%")  # argparse takes it for a format string
+        subparser = subparsers.add_parser(name, help=listed, description=about, allow_abbrev=False, parents=common)
         if name == chosen:  # only this one is imported
             command = entry.load()(registry)
             command.configure(subparser)

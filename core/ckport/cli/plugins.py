@@ -25,9 +25,19 @@ class PluginsCommand(Command):
         return 0
 
 
+def _tables(registry: Registry) -> list[Table[Any]]:
+    return [
+        registry.formats,
+        registry.transforms,
+        registry.frameworks,
+        registry.stores,
+        registry.filesystems,
+        registry.commands,
+    ]
+
+
 def _listing(registry: Registry) -> Iterator[str]:
-    tables: list[Table[Any]] = [registry.formats, registry.transforms, registry.frameworks, registry.stores]
-    for table in filter(None, [*tables, registry.filesystems, registry.commands]):
+    for table in filter(None, _tables(registry)):
         yield f"{table.what.capitalize()}s"
         yield from columns([(f"  {name}", *_facts(table[name], registry)) for name in sorted(table)])
         yield ""
@@ -47,17 +57,13 @@ def _faults(entry: Entry, registry: Registry) -> list[str]:
     """Another's format is imported to see. The built-in ones are checked by their tests."""
     if not isinstance(entry, FormatEntry) or entry.is_built_in:
         return []
-    try:
-        return list(registry.faults(entry, load=True))
-    except Error as error:
-        return [error.message]
+    return list(registry.faults(entry, load=True))
 
 
 def _explanation(name: str, registry: Registry) -> Iterator[str]:
-    if name not in registry.formats and name not in registry.transforms:
-        raise Error(
-            f"there is no format or transform '{name}'", remedy=suggest(name, [*registry.formats, *registry.transforms])
-        )
+    names = [each for table in _tables(registry) for each in table]
+    if name not in names:
+        raise Error(f"no plugin offers '{name}'", remedy=suggest(name, names))
     if name in registry.formats:
         entry = registry.formats[name]
         yield f"--from '{usage(name, read_options(entry).values())}'"
@@ -69,6 +75,9 @@ def _explanation(name: str, registry: Registry) -> Iterator[str]:
     if name in registry.transforms:
         yield f"-t '{usage(name, transform_options(registry.transforms[name]).values())}'"
         yield from _about(registry.transforms[name])
+    for table in _tables(registry):
+        if name in table and table is not registry.formats and table is not registry.transforms:
+            yield f"{table.what.capitalize()} from {table[name].origin}: {table[name].summary}"
 
 
 def _about(entry: Entry) -> Iterator[str]:

@@ -108,15 +108,13 @@ class FormatContract:
             with collecting():
                 try:
                     native = lower(ckpt, self._entry.checked.holds, self.format, {})
-                except Error:  # names that clash, which the core refuses for any format
+                except Error:  # such as names that clash, which the core refuses before any writer runs
                     assume(False)
             target, report = self._written(ckpt, tempfile.mkdtemp(dir=tmp_path))
             found = self._open(target)
             whole = report is not None and not report.losses
             problem = difference(found, ckpt) if whole else self._difference_as_stored(found, ckpt, native)
-            assert problem is None, (
-                f"after a round trip, {problem}. Mend `read` or `write`, or declare less in `holds`."
-            )
+            assert problem is None, f"after a round trip, {problem}. Fix `read` or `write`, or declare less in `holds`."
 
         round_trip()
 
@@ -126,7 +124,7 @@ class FormatContract:
             found = api.open(target, registry=self._registry).metadata.format
         except Error as error:
             found = str(error)
-        assert found == self.format, f"its own file is not recognised ({found}). Mend `magic` or `sniff`."
+        assert found == self.format, f"its own file is not recognised ({found}). Fix `magic` or `sniff`."
 
     def test_claims_nothing_else(self, tmp_path: Path) -> None:
         (tmp_path / "noise").write_bytes(random.Random(0).randbytes(2000))
@@ -244,7 +242,8 @@ class FormatContract:
                 problem = self._silent_difference(cut / os.path.basename(target), whole)
                 assert problem is None, (
                     f"with {file.name} cut to {length} bytes, {problem}, and no error says so. "
-                    "Raise `ckport.Damaged` when a header promises more than is there."
+                    "Raise `ckport.Damaged` when a header promises more than is there. "
+                    "If nothing in a file says how many tensors it has, set `counts_tensors = False`."
                 )
             file.write_bytes(content)
 
@@ -306,7 +305,7 @@ class FormatContract:
         try:
             return target, self.write(ckpt, target)
         except Error as error:
-            raise AssertionError(f"{error} Mend `write` or `read`, or declare less in `holds`.") from error
+            raise AssertionError(f"{error} Fix `write` or `read`, or declare less in `holds`.") from error
 
     def _open(self, target: str) -> Checkpoint:
         with warnings.catch_warnings(action="ignore"):
