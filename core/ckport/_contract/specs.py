@@ -9,6 +9,7 @@ import typing
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple, NewType
 
 from .._ir.errors import Error
@@ -22,6 +23,7 @@ Size = NewType("Size", int)
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s"'])+""")
 _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_BRACKETS = {"(": 1, "[": 1, ")": -1, "]": -1}
 _REQUIRED = object()  # not `Parameter.empty`, with which Python 3.11.2 cannot make a dataclass
 
 
@@ -148,6 +150,12 @@ def parse(name: str, option: Option, text: str, makers: Mapping[type, Callable[[
         raise Error(f"'{name}' wants {_describe(option.type)} for {option.name}, not '{text}'.") from None
 
 
+def _is_enclosed(text: str) -> bool:
+    """Whether the bracket that it starts with closes at its end, as in "[a,b]" but not in "[a],[b]"."""
+    depths = list(accumulate(_BRACKETS.get(character, 0) for character in text))
+    return len(depths) > 1 and depths[-1] == 0 and min(depths[:-1]) > 0
+
+
 def _parse(hint: Any, text: str, makers: Mapping[type, Callable[[str], Any]]) -> Any:
     origin, members = typing.get_origin(hint), typing.get_args(hint)
     if hint == Path:
@@ -162,8 +170,7 @@ def _parse(hint: Any, text: str, makers: Mapping[type, Callable[[str], Any]]) ->
                 continue
         raise ValueError(text)
     if origin in (tuple, list):
-        enclosed = re.fullmatch(r"\(([^()]*)\)|\[([^\[\]]*)\]", text)
-        items = text if enclosed is None else enclosed[1] or enclosed[2] or ""
+        items = text[1:-1] if _is_enclosed(text) else text
         return origin(_parse(members[0], part.strip(), makers) for part in items.split(",") if part)
     if hint is bool:
         return _TRUTH[text.lower()]

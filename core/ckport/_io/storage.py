@@ -42,6 +42,9 @@ class Connection:
             return False
         return not self.has_hosts or _host(rest) == _host(other_rest)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Connection:
+        return self  # connecting anew would find only the installed stores
+
     def __reduce__(self) -> tuple[Any, ...]:
         return (_reconnect, (self.url, self.options)) if self.url else (Connection, (self.store,))
 

@@ -62,7 +62,11 @@ class Checkpoint(Mapping[Path, Leaf]):
             if type(path) is not tuple:
                 raise Error(f"a path is a tuple of str and int, not {path!r}.")
         if not LEAVES.issuperset(map(type, self._leaves.values())):
-            self._leaves = {path: _as_leaf(value, path) for path, value in self._leaves.items()}
+            made: dict[int, Leaf] = {}  # one array at two paths is a tie
+            for path, value in list(self._leaves.items()):
+                is_array = type(value).__name__ == "ndarray"
+                leaf = _as_leaf(value, path)
+                self._leaves[path] = made.setdefault(id(value), leaf) if is_array else leaf
         children = self._children
         for path in children.keys() & self._leaves.keys():
             raise Error(f"{quote_path(path)} would be both a leaf and a parent", remedy="Rename or drop one of them.")

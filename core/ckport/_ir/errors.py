@@ -21,19 +21,21 @@ class Error(Exception):
     default_remedy: str | None = None
 
     def __init__(self, message: str, details: Iterable[str] = (), *, remedy: str | None = None) -> None:
-        super().__init__(message)
-        self.cause, self.details, self.remedy = message, tuple(details), remedy
+        self.cause = without_credentials(str(message))
+        self.details = tuple(map(without_credentials, details))
+        self.remedy = remedy and without_credentials(remedy)
+        super().__init__(self.cause)
         self.place: str | None = None  # the innermost file or directory
         self.tensor: object = None  # the one that was streaming, until whoever knows its path has named it
-        self._places: list[str] = []
-        self._context: list[str] = []  # what stands before the cause, outermost first
+        self._places: tuple[str, ...] = ()
+        self._context: tuple[str, ...] = ()  # what stands before the cause, outermost first
 
     def at(self, place: object, action: str) -> Self:
         """Say what could not be done to which file, unless that file or one inside it is named already."""
         name = str(place)
         if not any(named.startswith(name) for named in self._places):
-            self._places.append(name)
-            self._context.insert(0, f"cannot {action} {name}: ")
+            self._places = (*self._places, name)
+            self._context = (f"cannot {action} {name}: ", *self._context)
         self.place = self.place or without_credentials(name)
         if self.remedy is None:
             self.remedy = self.default_remedy
@@ -41,7 +43,7 @@ class Error(Exception):
 
     def within(self, part: str) -> Self:
         """Say where inside the file it happened, as in "at 'layers/0'"."""
-        self._context.insert(0, f"{part}, ")
+        self._context = (f"{part}, ", *self._context)
         return self
 
     @property
@@ -51,7 +53,7 @@ class Error(Exception):
 
     @message.setter
     def message(self, text: str) -> None:
-        self.cause, self.remedy, self._context = text, "", []
+        self.cause, self.remedy, self._context = text, "", ()
 
     def __str__(self) -> str:
         return "\n  ".join([self.message, *self.details])

@@ -65,6 +65,8 @@ def _refuse_tensors(ckpt: Checkpoint, holds: Holds, name: str) -> None:
         if unheld := {dtype for dtype in {tensor.dtype for tensor in ckpt.tensors.values()} if not held(dtype)}:
             paths = [path for path, tensor in ckpt.tensors.items() if tensor.dtype in unheld]
             raise refuse(paths, f"is {ckpt.tensors[paths[0]].dtype}", "Cast or drop it first with a transform")
+    if not holds.names and not ckpt.tensors:
+        raise Error(f"it has no tensors, and {name} holds nothing else", remedy="Choose another format.")
     if not holds.zero_size and (paths := [path for path, tensor in ckpt.tensors.items() if 0 in tensor.shape]):
         raise refuse(paths, "has no elements", "Drop it first with a transform")
 
@@ -96,13 +98,12 @@ class _Lowering:
         tensors: dict[Path, Any] = {}
         for path, leaf in self._ckpt.items():
             if type(leaf) is not Tensor:
-                if path or type(leaf) is not Empty:
-                    self._leave_out(path, leaf)
+                self._leave_out(path, leaf)
             elif path not in self._twins:
                 if path != (len(tensors),):
                     self.changes["Names were left out"].append(path)
                 tensors[len(tensors),] = leaf
-        return Checkpoint(tensors or {(): Empty(LIST)}, kinds={(): LIST}, metadata=self._ckpt.metadata)
+        return Checkpoint(tensors, kinds={(): LIST}, metadata=self._ckpt.metadata)
 
     def flat(self, sep: str) -> Checkpoint:
         ckpt, native = self._ckpt, dict[Path, Tensor]()
