@@ -1,5 +1,6 @@
 import ckport
 import numpy as np
+import pytest
 from ckport.testing import FormatContract, TransformContract
 
 
@@ -23,6 +24,12 @@ def test_numpy_loads_what_is_written(tmp_path):
 def test_reads_what_numpy_wrote(tmp_path):
     np.save(tmp_path / "w.npy", np.arange(6).reshape(2, 3).T)
     assert ckport.load(tmp_path, format="npydir")["w"].tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
+def test_a_malformed_index_is_damage(tmp_path):
+    (tmp_path / "index.json").write_text('{"npydir": 1, "fi')
+    with pytest.raises(ckport.Damaged, match="is not JSON"):
+        ckport.open(tmp_path)
 
 
 def test_a_pickled_namedtuple_gets_its_field_names(tmp_path):
