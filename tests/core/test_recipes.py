@@ -36,6 +36,7 @@ def tiny(monkeypatch):
         (data, "TINY", 0),
         (blocks, "TINY", 0),
         (blocks, "_SHORTEST_RUN", {data.Access.LOCAL: 32, data.Access.COSTLY: 64}),
+        (blocks, "_SMALLEST_PART", 0),
         (tiles, "_STREAM", 64),
         (tiles, "_SMALL_TILE", 128),
     ]:
@@ -102,7 +103,8 @@ def scheduled(tensors, tile):
 
 
 @pytest.mark.parametrize("seeds", range(0, 600, 100))
-def test_any_chain_agrees_with_numpy(tiny, seeds):
+def test_any_chain_agrees_with_numpy(tiny, monkeypatch, seeds):
+    monkeypatch.setattr(blocks, "_SMALLEST_PART", seeds % 200)
     for seed in range(seeds, seeds + 100):
         rng = np.random.default_rng(seed)
         start = source(rng, [])
@@ -143,6 +145,17 @@ def test_shards_are_merged_without_a_temporary_file(tiny, monkeypatch):
         "int32", (64, 64), [shard(row, column) for row in (0, 32) for column in range(0, 64, 16)]
     )
     assert scheduled([tensor], 512) == [array.tobytes()]
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_thousands_of_thin_slices_cost_few_writes(monkeypatch, axis):
+    writes, append = [], spool.append
+    monkeypatch.setattr(spool, "append", lambda chunk: writes.append(1) or append(chunk))
+    array = np.moveaxis(np.arange(1000 * 16 * 16, dtype="i4").reshape(1000, 16, 16), 0, axis).copy()
+    stack = Tensor.from_array(array)
+    found = scheduled([stack.slice(axis, index, index + 1) for index in range(1000)], 1 << 19)
+    assert found == [array.take(index, axis).tobytes() for index in range(1000)]
+    assert len(writes) < 200
 
 
 @pytest.mark.parametrize("seed", range(30))

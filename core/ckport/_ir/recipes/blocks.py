@@ -2,12 +2,14 @@
 
 A piece is read in place if that reads its block once, in runs that are long enough. Otherwise one pass over the block
 writes all the pieces that lie in it to a temporary file, each in its tensor's order, and they are read from there.
+Thousands of thin slices, each of which spans the block, travel as one piece, and are parted afterwards.
 """
 
 from __future__ import annotations
 
 import math
 import threading
+from typing import TYPE_CHECKING, Any
 
 from .. import spool
 from ..data import TINY, Access, Data, Range
@@ -15,8 +17,12 @@ from . import copying
 from .copying import ForwardReader
 from .pieces import AxisIndex, Box, Piece
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
 #: The shortest run that is worth a read of its own.
 _SHORTEST_RUN = {Access.LOCAL: 1 << 14, Access.COSTLY: 1 << 19}
+_SMALLEST_PART = 1 << 13  # of a piece, for each slab of a pass; handling one costs as much as copying this
 
 
 class Use:
@@ -107,15 +113,58 @@ class Block:
         import numpy as np
 
         waiting = (use for use in self.uses if use.copies is None and use.unread > 0)
-        uses = [use for use in waiting if use is wanted or not self.is_read_in_place(use)]
-        copies: list[list[Piece]] = [[] for _ in uses]
+        groups = self._grouped([use for use in waiting if use is wanted or not self.is_read_in_place(use)])
+        pieces = [group[0].piece if len(group) == 1 else _stacked(group) for group in groups]
+        copies: list[list[Piece]] = [[] for _ in groups]
         reader = self.reader()
-        for number, part, elements in copying.sweep(reader, [use.piece for use in uses], self._width, self._slab):
+        for number, part, elements in copying.sweep(reader, pieces, self._width, self._slab):
             ordered = np.empty(part.shape, elements.dtype)
             copying.copy_elements(ordered, elements)
-            file, offset = spool.append(ordered.reshape(-1).view("u1").data)
-            stored = Range(file, offset, ordered.nbytes)
-            copies[number].append(Piece.of(stored, Box(part.start, part.shape), self._width))
+            copies[number].append(Piece.of(_spooled(ordered), Box(part.start, part.shape), self._width))
         reader.finish()
-        for use, found in zip(uses, copies, strict=True):
-            use.copies = AxisIndex(found, 0)
+        for group, piece, found in zip(groups, pieces, copies, strict=True):
+            if len(group) == 1:
+                group[0].copies = AxisIndex(found, 0)
+            else:
+                self._part(group, piece, found)
+
+    def _grouped(self, uses: list[Use]) -> list[list[Use]]:
+        """Each use alone, but for thin ones that are alike and evenly spaced."""
+        groups: list[list[Use]] = []
+        for use in sorted(uses, key=lambda use: (use.shape, use.piece.strides, use.piece.offset)):
+            low, high = use.piece.extent(self._width)
+            size, slabs = use.piece.count * self._width, (high - low) // self._slab + 1
+            is_thin = slabs > 1 and size < slabs * _SMALLEST_PART
+            if is_thin and groups and _continues(groups[-1], use) and (len(groups[-1]) + 1) * size <= self._slab:
+                groups[-1].append(use)
+            else:
+                groups.append([use])
+        return groups
+
+    def _part(self, group: list[Use], stack: Piece, copies: list[Piece]) -> None:
+        """Put a group together, and give each of its uses one range."""
+        import numpy as np
+
+        elements = np.empty(stack.shape, copying.element(self._width))
+        for copy in copies:
+            copying.read_piece(copy, self._width, elements, stack.start)
+        stored, size = _spooled(elements), elements[0].nbytes
+        for index, use in enumerate(group):
+            use.copies = AxisIndex([Piece.of(stored, Box(use.start, use.shape), self._width, index * size)], 0)
+
+
+def _continues(group: list[Use], use: Use) -> bool:
+    last, piece = group[-1].piece, use.piece
+    is_even = len(group) == 1 or piece.offset - last.offset == last.offset - group[-2].piece.offset
+    return is_even and (last.shape, last.strides) == (piece.shape, piece.strides)
+
+
+def _stacked(group: list[Use]) -> Piece:
+    first, step = group[0].piece, group[1].piece.offset - group[0].piece.offset
+    shape = (len(group), *first.shape)
+    return Piece((0,) * len(shape), shape, first.block, first.offset, (step, *first.strides))
+
+
+def _spooled(elements: NDArray[Any]) -> Data:
+    file, offset = spool.append(elements.reshape(-1).view("u1").data)
+    return Range(file, offset, elements.nbytes)
