@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import ckport
+import public_api
 from support import CORPUS, ROOT, blocks, commands
 
 
@@ -46,11 +47,12 @@ def assert_has(path, expected, *transforms):
 
 
 def test_the_plugin_tutorial(follow, tmp_path):
-    for name, code in zip(["blob", "clip", "test_mine"], blocks("docs/plugins.md", "python"), strict=True):
+    for name, code in zip(["blob", "clip", "shelf", "test_mine"], blocks("docs/plugins.md", "python"), strict=True):
         (tmp_path / f"{name}.py").write_text(code)
     output = follow("docs/plugins.md")
     assert sorted(os.listdir("run")) == ["checkpoint_10.blob", "checkpoint_9.blob"]
     assert "[indent=INT]" in output and re.search(r"kernel .*max\W0\.1\b", output)
+    assert "step 9\nstep 10\n" in output
     assert os.path.isfile("ckport-my-format/src/ckport_my_format/format.py")
 
 
@@ -90,10 +92,30 @@ def test_the_dopamine_recipe(follow):
 
 def test_the_reference_runs_and_has_every_public_name(follow):
     follow("docs/api.md")
-    exec(*blocks("docs/api.md", "python"), scope := {})
-    assert scope["kernel"].ndim == 4
+    exec("".join(blocks("docs/api.md", "python")), scope := {})
+    assert scope["kernel"].ndim == 4 and scope["read"] == ["checkpoint_10"] and os.path.isfile("model.npz")
     page = (ROOT / "docs/api.md").read_text("utf-8")
     assert [name for name in ckport.__all__ if not re.search(rf"[`\n@]{name}\b", page)] == []
+
+
+def test_the_reference_has_the_members_of_what_plugins_implement_and_tools_use():
+    pages = "".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("api", "ir"))
+    tools = [ckport.Conversion, ckport.Input, ckport.Holds, ckport.Metadata]
+    bases = [ckport.Command, ckport.Format, ckport.Framework, ckport.Store, ckport.StoreReader, ckport.StoreWriter]
+    names = [name for cls in tools + bases for name in public_api.members(cls)] + ckport.text.__all__
+    assert [name for name in names if not name.startswith("_") and not re.search(rf"[`.]{name}\b", pages)] == []
+
+
+def test_the_files_that_a_contributor_is_shown_are_there():
+    names = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "CONTRIBUTING.md").read_text("utf-8"))
+    absent = {name for name in names if not (ROOT / name).exists() and not (ROOT / "core/ckport" / name).exists()}
+    assert absent == {"run/", "tests/corpus/FAMILY/CASE/"}
+
+
+def test_the_readme_links_every_page():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    pages = [page.relative_to(ROOT).as_posix() for page in ROOT.glob("docs/**/*.md")]
+    assert [page for page in pages if f"]({page})" not in readme] == []
 
 
 def test_no_link_is_broken():

@@ -86,13 +86,13 @@ def test_a_copy_of_a_checkpoint_outlives_it(source, how):
 @pytest.mark.parametrize("suffix", ["pt", "safetensors", "npz", "orbax"])
 def test_another_process_writes_a_pickled_checkpoint_with_its_ties(tmp_path, suffix):
     ckport.save({"embed": ARRAY, "layers": [{"head": ARRAY}, ()], "step": 3}, source := tmp_path / f"in.{suffix}")
-    ckpt = ckport.open(source, transforms=["transpose 1,0 **"])
+    ckpt = ckport.open(source, transforms=["transpose 1,0 **", "cast float16"])
     sent = pickle.dumps(ckpt)
     assert len(sent) < 5000
     script = "import ckport, pickle, sys; ckport.save(pickle.load(sys.stdin.buffer), 'out.pkl')"
     subprocess.run([sys.executable, "-c", script], input=sent, cwd=tmp_path, check=True)
     found = pickle.loads((tmp_path / "out.pkl").read_bytes())
-    assert found["embed"] is found["layers"][0]["head"] and bits(found["embed"]) == bits(ARRAY.T)
+    assert found["embed"] is found["layers"][0]["head"] and bits(found["embed"]) == bits(ARRAY.T.astype("f2"))
     assert (found["layers"][1], found["step"]) == ((), 3)
 
 

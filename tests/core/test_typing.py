@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support import ROOT
+from support import ROOT, blocks
 
 HEAD = """
 from collections.abc import Iterable
@@ -30,6 +30,7 @@ SOUND = """
 
 layout: ckport.RunLayout = Mine()
 """
+TUTORIAL = ["blob", "clip", "shelf"]
 #: What each mistake adds to the class, and the code of mypy's error.
 MISTAKES = {
     "misspelt": ("    @override\n    def snif(self, source: Location) -> bool: return True", "misc"),
@@ -48,16 +49,19 @@ def errors(tmp_path_factory):
     """The codes of mypy's errors in each module, from one run."""
     home = tmp_path_factory.mktemp("typing")
     modules = {"sound": SOUND} | {name: code for name, (code, _) in MISTAKES.items()}
+    modules = {name: f"{HEAD}{code}\n" for name, code in modules.items()}
+    modules |= zip(TUTORIAL, blocks("docs/plugins.md", "python"), strict=False)
     for name, code in modules.items():
-        (home / f"{name}.py").write_text(f"{HEAD}{code}\n")
+        (home / f"{name}.py").write_text(code, "utf-8")
     words = [sys.executable, "-m", "mypy", "--cache-dir", home / "cache", *home.glob("*.py")]
     done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 1, done.stdout + done.stderr
     return {name: set(re.findall(rf"\b{name}\.py:\d+: error: .*\[([\w-]+)\]", done.stdout)) for name in modules}
 
 
-def test_a_sound_format_with_options_passes(errors):
-    assert errors["sound"] == set()
+@pytest.mark.parametrize("name", ["sound", *TUTORIAL])
+def test_a_sound_plugin_passes(errors, name):
+    assert errors[name] == set()
 
 
 @pytest.mark.parametrize("name", MISTAKES)
