@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tomllib
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -173,8 +174,25 @@ def test_a_program_makes_a_context_and_locations(tmp_path):
         with pytest.raises(Error, match="no earlier steps"):
             context.history(1)
     with Context(ckport.Registry(), str(tmp_path)) as context:
-        context.like = context.open("a.npz")
+        context.like, context.registry = context.open("a.npz"), ckport.Registry(installed=False)
+        assert not context.registry.formats
         assert context.like.metadata.source == Location(tmp_path / "a.npz", {}, registry=context.registry)
+
+
+def test_a_program_extends_locations_and_keeps_a_cache_by_them(tmp_path):
+    class Tagged(Location):
+        def __init__(self, path, tag):
+            super().__init__(path)
+            self.tag = tag
+
+    filled(tmp_path / "a.npz")
+    cache = weakref.WeakKeyDictionary({(place := Location(tmp_path / "a.npz")): 1})
+    assert cache[tagged := Tagged(str(place), "mine")] == 1 and len(ckport.open(tagged)) == 3
+
+
+def test_a_reader_gives_numpys_text_as_a_plain_value(tmp_path):
+    ckport.save(Checkpoint({("name",): np.str_("net")}), tmp_path / "a.safetensors")
+    assert ckport.load(tmp_path / "a.safetensors") == {"name": "net"}
 
 
 def test_a_program_extends_and_rewords_errors(tmp_path):

@@ -56,6 +56,12 @@ def test_a_fault_is_a_problem_and_the_format_is_not_listed_as_ready(lab, cli, ba
     assert problem.startswith(f"the format 'lab' of the plugin {plugin}") and fault in problem
 
 
+def test_using_a_format_that_lacks_read_is_an_error(lab, tmp_path):
+    filled(tmp_path / "a.npz")
+    with pytest.raises(ckport.Error, match=r"'lab' of the plugin .* does not load .*abstract method .?read"):
+        ckport.open(tmp_path / "a.npz", format="lab", registry=ckport.Registry([lab("def raed(self, source): pass")]))
+
+
 def test_helpers_are_no_faults_whatever_their_names(lab, cli):
     read = "def read(self, source): return [self.read_block(each) for each in self.file(source)]"
     helpers = ["def read_block(self, it): pass", "def file(self, it): return self.step()", "def step(self): pass"]

@@ -48,10 +48,12 @@ class Entry:
         try:
             return getattr(import_module(module), attribute)
         except Exception as error:
-            if lack := self.missing():
-                raise Error(f"{self} {lack}") from error
-            cause = f"{self} does not load ({type(error).__name__}: {error})"
-            raise Error(cause, remedy="Fix or uninstall it.") from error
+            raise self._load_error(error) from error
+
+    def _load_error(self, error: Exception) -> Error:
+        if lack := self.missing():
+            return Error(f"{self} {lack}")
+        return Error(f"{self} does not load ({type(error).__name__}: {error})", remedy="Fix or uninstall it.")
 
     def require(self) -> None:
         if lack := self.missing():
@@ -72,7 +74,13 @@ class FormatEntry(Entry):
 
     @cached_property
     def plugin(self) -> Any:
-        return self.load()()
+        make = self.load()
+        try:
+            return make()
+        except Error:
+            raise
+        except Exception as error:  # as when it inherits `Format` and lacks `read`
+            raise self._load_error(error) from error
 
     @cached_property
     def checked(self) -> CheckedFormat:

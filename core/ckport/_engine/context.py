@@ -36,6 +36,10 @@ class Context:
     def registry(self) -> Registry:
         return self._operation.registry
 
+    @registry.setter
+    def registry(self, registry: Registry) -> None:
+        self._operation.registry = registry
+
     @property
     def like(self) -> Checkpoint | None:
         """The template that the result must fit, if the user gave one."""

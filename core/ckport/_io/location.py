@@ -36,9 +36,9 @@ class Location:
     `/` gives what lies inside, and refuses a name that leads outside, so a name from a file is safe to use.
     """
 
-    __slots__ = ("address", "view")  # for the core: where it is, and through which its operation reads
-    address: Address
-    view: View
+    __slots__ = ("__weakref__", "address", "view")
+    address: Address  # for the core: where it is
+    view: View  # for the core: through which its operation reads
 
     def __init__(
         self,
@@ -168,7 +168,9 @@ class Location:
         return self.address.has_slash or self.destination.is_dir()
 
     def __setattr__(self, name: str, value: object) -> None:
-        raise AttributeError("a Location cannot be changed")
+        if name in Location.__slots__:
+            raise AttributeError("a Location cannot be changed")
+        super().__setattr__(name, value)  # a subclass may have attributes of its own
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrived, (self.view.connection, self.address)

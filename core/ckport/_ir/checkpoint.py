@@ -289,10 +289,10 @@ class Checkpoint(Mapping[Path, Leaf]):
 def _as_leaf(value: Any, path: Path) -> Leaf:
     if type(value) in LEAVES:
         return value  # type: ignore[no-any-return]
-    if type(value).__module__.startswith("numpy"):
-        return Tensor.from_array(value)
     if isinstance(value, Tensor | int | float | complex | str | bytes):  # a subclass, such as an enum's member
         return value
+    if type(value).__module__.startswith("numpy"):
+        return Tensor.from_array(value)
     raise Error(
         f"{quote_path(path)} is a {type(value).__name__}, which is no leaf",
         remedy="Use Checkpoint.from_tree for containers, and Tensor.from_array for another library's array.",
