@@ -5,7 +5,7 @@ import re
 from itertools import islice
 from typing import Any, Literal
 
-from ckport import Checkpoint, Context, Damaged, Error, Kind, Location, Node, Step, note
+from ckport import Checkpoint, Context, Damaged, Error, Format, Kind, Location, Node, Step, argument, note
 
 from .pickle import Pickle, Protocol, read_pickle, registered_only, write_pickle
 
@@ -13,7 +13,7 @@ _GLANCE = 16  # files to look at when sniffing
 _POLICY = re.compile(r"model(-\d{6,})?\.pkl(\.gz)?")
 
 
-class Trajectories:
+class Trajectories(Format):
     """A directory of trajectory shards, keyed by each shard's path. A damaged shard is skipped, with a note.
 
     split= and eval_frac= cut each shard as Trax does. Writing keeps the shards' paths or, with step=EPOCH, puts all
@@ -25,6 +25,8 @@ class Trajectories:
     holds = dataclasses.replace(Pickle.holds, record=False, directory=True)
 
     def sniff(self, source: Location) -> bool:
+        if not source.is_dir():
+            return False
         if any(_POLICY.fullmatch(name) and not _is_shard(source / name) for name in source.names()):
             return False  # a run, which may keep its dumps in a subdirectory
         return any(_is_shard(source / name) for name in islice(source.walk(), _GLANCE) if name.endswith(".pkl"))
@@ -51,7 +53,7 @@ class Trajectories:
             try:
                 shards[name] = _trajectories(read_pickle((source / name).data(), context.registry).to_nodes())
             except Damaged as error:
-                note(f"The shard {source / name} was skipped: {error}.", loss=True)
+                note(f"The shard {source / name} was skipped: {error.cause}.", loss=True)
         if not shards:
             raise Damaged("it holds no shard of trajectories that opens")
         if eval_frac is not None:
@@ -62,7 +64,9 @@ class Trajectories:
             }
             for side, part in sides.items():
                 if not any(part.values()):
-                    raise Error(f"eval_frac={eval_frac} leaves no trajectory for {side}. Choose another fraction.")
+                    raise Error(
+                        f"eval_frac={eval_frac} leaves no trajectory for {side}", remedy="Choose another fraction."
+                    )
             shards = sides[str(split)]
         return Checkpoint.from_tree(shards)
 
@@ -75,7 +79,8 @@ class Trajectories:
             raise Error("the tree is neither a list of trajectories nor such lists by shard.") from None
         if step is not None or is_list:
             if type(epoch := ckpt.metadata.step) is not int:
-                raise Error("a shard is named by its epoch, and the source has none. Pass step=N.")
+                with_step = argument("dst_format", "trax-trajectories step=N")
+                raise Error("a shard is named by its epoch, and the source has none", remedy=f"Pass {with_step}.")
             shards = {f"{epoch}.pkl": [each for shard in shards.values() for each in shard]}
         for name, shard in shards.items():
             shards[name] = list(filter(_has_action, shard))
