@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import ckport
+from ckport_plugins.stores import gfile as gfile_module
+from ckport_plugins.stores import reading
 from support import CORPUS, bits, floats, snapshot
 
 gfile = pytest.importorskip("tensorflow").io.gfile
@@ -84,6 +86,32 @@ def test_a_large_file_streams(ram):
     tree = {"w": floats(9 << 18)}
     ckport.save(tree, f"{ram}/x.pkl")
     assert same(pickle.loads(read(f"{ram}/x.pkl")), tree)
+
+
+def test_a_scheme_whose_files_fill_a_large_buffer_is_not_read_many_times_over(ram, monkeypatch):
+    size, fills = 1 << 22, []
+
+    class Buffering(gfile.GFile):
+        """As on gs://, at a sixteenth of the size."""
+
+        held = range(0)
+
+        def read(self, count=-1):
+            if self.tell() not in self.held or self.tell() + count - 1 not in self.held:
+                self.held = range(self.tell(), self.tell() + size)
+                fills.append(self.held)
+            return super().read(count)
+
+    for seed in (0, 1):  # the second finds other bytes under the same name
+        ckport.save(tree := {"w": floats(3 << 20, seed=seed)}, f"{ram}/x.safetensors", overwrite=True)
+        with monkeypatch.context() as patch:
+            patch.setattr(gfile, "GFile", Buffering)
+            patch.setattr(gfile_module, "_BUFFERED", ("ram",))
+            patch.setattr(gfile_module, "_WINDOW", size * 15 // 16)
+            patch.setattr(reading.Reader, "stride", size // 16)
+            fills.clear()
+            assert same(ckport.load(f"{ram}/x.safetensors"), tree)
+        assert len(fills) == 4
 
 
 def test_a_scheme_that_nobody_knows_is_named(cli):

@@ -1,12 +1,20 @@
 """`tf.io.gfile` as an fsspec file system, for schemes that only TensorFlow knows and for `gfile+SCHEME://`."""
 
+import threading
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 from fsspec import AbstractFileSystem
 
-from ckport import Error
+from ckport import Data, Error
+
+# On these schemes each GFile fetches 64 MiB, however little it is asked for. So a file is read in windows that fit in
+# that, with room for GFile's own looking ahead, and the latest windows are kept in temporary files.
+_BUFFERED, _WINDOW, _KEPT = ("gs",), 60 << 20, 8
+_CHUNK = 1 << 20
 
 
 class GFileSystem(AbstractFileSystem):  # type: ignore[misc]
@@ -16,14 +24,19 @@ class GFileSystem(AbstractFileSystem):  # type: ignore[misc]
     """
 
     protocol = "gfile"
+    cachable = False  # its windows go with its operation
 
     def __init__(self, scheme: str, **options: Any) -> None:
         import tensorflow as tf
 
         super().__init__(**options)
         self._gfile, self._errors, self._scheme = tf.io.gfile, tf.errors, scheme
+        self._windows: OrderedDict[tuple[object, ...], Data] = OrderedDict()  # least recently used first
+        self._reading = threading.Lock()
         if scheme not in (known := sorted(filter(None, self._gfile.get_registered_schemes()))):
-            raise Error(f"tf.io.gfile has no {scheme}://, only {', '.join(known)}. Import the module that adds it.")
+            raise Error(
+                f"tf.io.gfile has no {scheme}://, only {', '.join(known)}", remedy="Import the module that adds it."
+            )
 
     @classmethod
     def _strip_protocol(cls, path: str) -> str:
@@ -50,6 +63,10 @@ class GFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return entries if detail else [entry["name"] for entry in entries]
 
     def cat_file(self, path: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
+        if self._scheme in _BUFFERED and end is not None:
+            info, first = self.info(path), start or 0
+            edges = [first, *range(first - first % _WINDOW + _WINDOW, end, _WINDOW), end]
+            return b"".join(self._from_window(info, low, high) for low, high in pairwise(edges))
         with self._at(path) as url, self._gfile.GFile(url, "rb") as file:
             file.seek(start or 0)
             return bytes(file.read(-1 if end is None else end - (start or 0)))
@@ -75,6 +92,24 @@ class GFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def _open(self, path: str, mode: str = "rb", **_: Any) -> Any:
         with self._at(path) as url:
             return self._gfile.GFile(url, mode)
+
+    def _from_window(self, info: dict[str, Any], start: int, stop: int) -> bytes:
+        origin = start - start % _WINDOW
+        key = (*info.values(), origin)  # with the size and the time, so that a newer file is read anew
+        with self._reading:
+            if key not in self._windows:
+                self._windows[key] = Data.spool(self._chunks(info["name"], origin, min(origin + _WINDOW, info["size"])))
+            self._windows.move_to_end(key)
+            window = self._windows[key]
+            if len(self._windows) > _KEPT:
+                self._windows.popitem(last=False)
+        return window.read(min(start - origin, window.size), min(stop - origin, window.size))
+
+    def _chunks(self, path: str, start: int, stop: int) -> Iterator[bytes]:
+        with self._at(path) as url, self._gfile.GFile(url, "rb") as file:
+            file.seek(start)
+            for at in range(start, stop, _CHUNK):
+                yield file.read(min(_CHUNK, stop - at))
 
     def _names(self, path: str) -> list[str]:
         with self._at(path) as url:
