@@ -138,11 +138,11 @@ def test_a_short_or_failed_read_is_read_again(s3, fault):
 
 def test_a_large_file_goes_in_parts_and_only_a_failed_part_is_sent_again(s3, monkeypatch):
     monkeypatch.setattr(s3_module, "_MOST_COPIED", 6 << 20)
-    tree, turns = {"w": floats(9 << 18)}, iter([None, 503, "drop"])
-    s3.fault = lambda request: next(turns, None) if "partNumber" in request.path else None
+    tree, turns = {"w": floats(9 << 18)}, iter([503, "drop"])
+    s3.fault = lambda request: next(turns, None) if "partNumber=2" in request.path else None
     ckport.save(tree, s3.at("x.safetensors"))
     parts = [each for each in s3.log if "partNumber" in each.path and "x-amz-copy-source" not in each.headers]
-    assert [each.path.rpartition("partNumber=")[2][0] for each in parts] == ["1", "2", "2", "2"]
+    assert sorted(each.path.rpartition("partNumber=")[2][0] for each in parts) == ["1", "2", "2", "2"]
     assert same(safetensors.numpy.load(s3.get("x.safetensors")), tree)
 
 

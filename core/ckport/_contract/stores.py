@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from .._ir.errors import Error
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 
 class Stat(NamedTuple):
@@ -47,6 +50,7 @@ class Store(ABC):
     #: ckport's own files, such as staging directories and locks, start with this. Listings leave them out.
     HIDDEN: ClassVar[str] = ".ckport-"
     is_local = False  # its paths are the operating system's
+    lists_all = False  # `list` leaves nothing out, so a name that it lacks needs no `stat`
 
     @classmethod
     @abstractmethod
@@ -71,6 +75,14 @@ class Store(ABC):
     def create(self, path: str) -> StoreWriter:
         """Makes missing parents."""
         raise _read_only(self, path)
+
+    def upload(self, path: str, background: Callable[[int, Callable[[], Any]], Future[Any]]) -> StoreWriter:
+        """`create`, for a store that can send the parts of a file side by side.
+
+        `pwrite` may call `background(size, send)`, which runs `send` on a thread once the operation's memory has room
+        for the `size` bytes that it holds.
+        """
+        return self.create(path)
 
     def move(self, source: str, target: str) -> None:
         """Move a file, over any file at `target`, or a directory to a free name. Makes missing parents."""

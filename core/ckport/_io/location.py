@@ -103,7 +103,7 @@ class Location:
 
     def entries(self) -> dict[str, bool]:
         """The `names`, each with whether it is a directory."""
-        found = self.store.list(self.path)
+        found = self.view.storage.list(self.store, self.path)
         return {name: found[name] for name in sorted(found) if not name.startswith(_LITTER)}
 
     def names(self) -> list[str]:

@@ -18,6 +18,8 @@ from .scheduler import SMALL, Scheduler
 #: Is told each count of bytes that is done.
 Advance = Callable[[int], object]
 
+_UNSENT = 1 << 23  # what a sink that is not seekable may still hold when it is closed
+
 
 def ignore_progress(count: int) -> None:
     pass
@@ -58,8 +60,8 @@ class Checksums:
 
     def __getitem__(self, tensor: Tensor) -> int:
         if tensor not in self._whole:
-            self.scheduler.wait()
             ranges = self._ranges.setdefault(tensor, RangeChecksums(tensor.nbytes))
+            self.scheduler.wait_for_reads()
             for start, stop in ranges.gaps():  # its writer did not use `write_tensor`
                 self.pour(tensor, start, stop, discard)
             self._whole[tensor] = ranges.whole() or 0
@@ -84,6 +86,7 @@ class Output:
     def write(self, content: bytes | memoryview | Data) -> None:
         """Append bytes, such as a header or a companion file."""
         if isinstance(content, Data):
+            self._scheduler.expect(content)
             for chunk in content.chunks():
                 self.write(chunk)
             return
@@ -157,7 +160,7 @@ class Output:
         if self._sink.seekable:
             self._leave()
         else:  # closing may mean an upload
-            self._scheduler.submit(self._leave)
+            self._scheduler.in_background(min(self._offset, _UNSENT), self._leave)
 
 
 def _exactly(size: int, content: bytes) -> bytes:

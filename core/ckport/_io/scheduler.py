@@ -18,6 +18,9 @@ from .._ir.errors import Error
 from .._ir.recipes.computing import shared_cuts
 from .._ir.recipes.planning import Plan
 from .._ir.tensor import Tensor, blaming
+from .extents import Extents
+from .read_ahead import ReadAhead
+from .uploads import Uploads
 
 if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
@@ -27,6 +30,10 @@ MEMORY = 256_000_000
 _THREADS = min(max(os.cpu_count() or 2, 2), 8)  # reading, checksums, decompression and NumPy all release the GIL
 _QUEUED = 64  # a queued job may hold a file open
 _TILES_PER_THREAD = 4  # its tile, and the buffers of a pass over a block
+# Of the memory, a quarter is for what is fetched ahead and a quarter for what is being sent. A store's client and
+# Python itself take over a third, so tiles that are read from a remote store must be smaller.
+_TRANSFER_SHARE = 4
+_REMOTE_TILE_SHARE = 4
 
 
 class Scheduler:
@@ -34,15 +41,34 @@ class Scheduler:
 
     def __init__(self, tensors: Iterable[Tensor] = (), memory: int = MEMORY) -> None:
         self._plan = Plan(memory // (_THREADS * _TILES_PER_THREAD))
+        self._remote_tile = max(self._plan.tile // _REMOTE_TILE_SHARE, CHUNK)
+        self._extents, self._ahead = Extents(), read_ahead(memory)
+        self._uploads = Uploads(memory // _TRANSFER_SHARE)
         self._pool: ThreadPoolExecutor | None = None
         self._jobs: deque[Future[Any]] = deque()
         self._is_stopping = False
         self.add(tensors)
 
     def add(self, tensors: Iterable[Tensor]) -> None:
-        """Tell it of tensors that will be read, so that those with a block in common read it once."""
+        """Tell it of tensors that will be read, so that those with a block in common read it once.
+
+        Their remote bytes are fetched ahead in this order.
+        """
         for tensor in tensors:
+            try:
+                self.expect(tensor.data)
+            except Error as error:
+                error.tensor = tensor
+                raise
             self.data(tensor)
+
+    def expect(self, data: Data) -> None:
+        """Tell it of bytes that will be read."""
+        if type(data) is Range and data.file.is_local:
+            return
+        for file, start, stop in self._extents.of(data):
+            self._ahead.expect(file, start, stop)
+            self._plan.tile = self._remote_tile
 
     def data(self, tensor: Tensor) -> Data:
         if type(tensor.data) is Range:
@@ -97,6 +123,10 @@ class Scheduler:
             self._jobs.popleft().result()
         self._jobs.append(self._pool.submit(contextvars.copy_context().run, job, *arguments))
 
+    def in_background(self, size: int, send: Callable[[], Any]) -> Future[Any]:
+        """Start a request that holds `size` bytes, once there is room for them."""
+        return self._uploads.start(size, send)
+
     def check_running(self) -> None:
         """A long job calls this between chunks."""
         if self._is_stopping:
@@ -104,6 +134,11 @@ class Scheduler:
 
     def wait(self) -> None:
         """Finish every job, and raise the first one's error."""
+        self.wait_for_reads()
+        self._uploads.wait()
+
+    def wait_for_reads(self) -> None:
+        """Likewise, but leave the requests in the background running."""
         while self._jobs:
             self._jobs.popleft().result()
 
@@ -116,6 +151,8 @@ class Scheduler:
         self._is_stopping = True
         if self._pool is not None:
             self._pool.shutdown(cancel_futures=True)
+        self._ahead.close()
+        self._uploads.stop()
 
     def __enter__(self) -> Self:
         return self
@@ -126,6 +163,10 @@ class Scheduler:
                 self.finish()
         finally:
             self.stop()
+
+
+def read_ahead(memory: int) -> ReadAhead:
+    return ReadAhead(memory // _TRANSFER_SHARE)
 
 
 def _grouped(cuts: Sequence[int] | None, start: int, stop: int, size: int) -> list[tuple[int, int]]:

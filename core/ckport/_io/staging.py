@@ -108,7 +108,7 @@ class Staging(Draft):
             raise Error(f"{error.strerror}; what is left of it is in {hidden}") from error
 
     def _open(self, name: str, compress: str | None) -> Output:
-        self._sinks.append(sink := self.store.create(f"{self._root}/{name}"))
+        self._sinks.append(sink := self.store.upload(f"{self._root}/{name}", self._scheduler.in_background))
         return Output(Compressing(sink, compress) if compress else sink, self.checksums)
 
     def _entries(self, outgoing: set[str]) -> list[str]:

@@ -79,18 +79,19 @@ def changed(name: str) -> Error:
 class OpenFile:
     """A file as it was when it was first seen. A copy, in any process, opens it for itself."""
 
-    __slots__ = ("__weakref__", "_connection", "_reader", "is_local", "path", "pread", "reach", "stat", "stride")
+    __slots__ = ("__weakref__", "_connection", "is_local", "path", "pread", "reach", "reader", "stat", "stride")
+    pread: Callable[[int, int], bytes]  # the reader's, or that of whoever reads ahead in this file
 
     def __init__(self, connection: Connection, path: str, stat: Stat) -> None:
         self._connection, self.path, self.stat, self.reach = connection, path, stat, 0
-        self._reader = connection.store.open(path, stat)
-        self.pread, self.stride, self.is_local = self._reader.pread, self._reader.stride, connection.store.is_local
+        self.reader = connection.store.open(path, stat)
+        self.pread, self.stride, self.is_local = self.reader.pread, self.reader.stride, connection.store.is_local
 
     def pread_into(self, offset: int, out: Any) -> bool:
-        return type(self._reader) is LocalReader and self._reader.pread_into(offset, out)
+        return type(self.reader) is LocalReader and self.reader.pread_into(offset, out)
 
     def close(self) -> None:
-        self._reader.close()
+        self.reader.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OpenFile, (self._connection, self.path, self.stat)
@@ -100,6 +101,7 @@ class Storage:
     def __init__(self) -> None:
         self._files: weakref.WeakSet[OpenFile] = weakref.WeakSet()
         self._stats: dict[tuple[Store, str], Stat | None] | None = None
+        self._listings: dict[tuple[Store, str], dict[str, bool]] = {}
         self._unpacked: OrderedDict[Hashable, Data] = OrderedDict()
 
     def open(self, connection: Connection, path: str, stat: Stat) -> OpenFile:
@@ -110,8 +112,27 @@ class Storage:
         if self._stats is None or store.is_local:
             return store.stat(path)
         if (store, path) not in self._stats:
-            self._stats[store, path] = store.stat(path)
+            self._stats[store, path] = self._stat_by_listings(store, path)
         return self._stats[store, path]
+
+    def list(self, store: Store, path: str) -> dict[str, bool]:
+        if self._stats is None or not store.lists_all:
+            return store.list(path)
+        if (store, path) not in self._listings:
+            self._listings[store, path] = store.list(path)
+        return self._listings[store, path]
+
+    def _stat_by_listings(self, store: Store, path: str) -> Stat | None:
+        """Sniffing a directory asks for dozens of names that it lacks, and its listing answers for them all."""
+        inner = path
+        while store.lists_all and "/" in inner:
+            directory, _, name = inner.rpartition("/")
+            if (names := self._listings.get((store, directory))) is not None:
+                if name not in names:
+                    return None
+                break
+            inner = directory
+        return store.stat(path)
 
     @contextmanager
     def caching_stats(self) -> Iterator[None]:
@@ -124,6 +145,8 @@ class Storage:
             yield
         finally:
             self._stats = outer
+            if outer is None:
+                self._listings.clear()
 
     def unpacked(self, key: Hashable, unpack: Callable[[], Data]) -> Data:
         """A decompressed file. One is often opened twice in a row: to recognise its run, and to read it."""
@@ -135,6 +158,6 @@ class Storage:
 
     def close(self) -> None:
         """Release the descriptors and the temporary files. What is read later opens its file again."""
-        for file in list(self._files):
+        for file in tuple(self._files):
             file.close()
         self._unpacked.clear()

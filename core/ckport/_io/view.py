@@ -10,6 +10,7 @@ from .._ir.data import Data, Range
 from .._ir.errors import Damaged, Error
 from . import compression
 from .output import Output
+from .scheduler import MEMORY, read_ahead
 from .storage import Connection, OpenFile, Storage, changed
 
 HEAD = 512
@@ -78,7 +79,10 @@ class View:
             method = compression.method_of(self.head(path, shown, layers - 1, False)) or ""
 
             def unpack() -> Data:
-                return Data.spool(compression.decompress(packed, method, _PREVIEW if is_preview else None))
+                with read_ahead(MEMORY) as ahead:
+                    if layers == 1 and not is_preview and not self.store.is_local:
+                        ahead.expect(self.files[path], 0, packed.size)
+                    return Data.spool(compression.decompress(packed, method, _PREVIEW if is_preview else None))
 
             try:
                 self._unpacked[key] = self.storage.unpacked((self.store, self.files[path].stat, key), unpack)

@@ -14,7 +14,7 @@ def ckport_register(registry: ckport.Registry) -> None:
             )
 
     add("s3 s3a", "s3:S3Store", "Amazon S3 and the servers that speak its protocol", "s3fs")
-    add("gs gcs", "objects:GcsStore", "Google Cloud Storage", "gcsfs")
+    add("gs gcs", "gcs:GcsStore", "Google Cloud Storage", "gcsfs")
     add("hf", "objects:HubStore", "the Hugging Face Hub, to read", "huggingface_hub")
     add("http https", "web:WebStore", "web servers, to read", "aiohttp", has_hosts=True)
     add("memory", "objects:MemoryStore", "the memory of this process")

@@ -22,6 +22,10 @@ _PASSING_CLASS = re.compile(r"Connection|Timeout|IncompleteRead|Payload|Checksum
 _SECRET_VARIABLE = re.compile(r"SECRET|TOKEN|PASSWORD|_KEY(_ID)?$")
 
 
+class Refused(Error):
+    """The store knows the credentials, and they lack a permission."""
+
+
 class Client:
     """Makes the calls of one store."""
 
@@ -40,6 +44,7 @@ class Client:
     def _attempt(
         self, attempts: int, doing: str, subject: str, action: Callable[[], T], expected: tuple[type[OSError], ...]
     ) -> T:
+        kind = Error
         for attempt in range(attempts):
             if attempt:
                 time.sleep(FIRST_PAUSE * 2 ** (attempt - 1) * random.uniform(0.5, 1))
@@ -55,6 +60,7 @@ class Client:
                 cause = self._describe(error)
                 if may_pass:
                     continue
+                kind = Refused if _is_refusal(error) else Error
                 remedy = "Check the URL, the credentials and the storage options."
                 break
             self._is_down = False
@@ -63,7 +69,7 @@ class Client:
             self._is_down = True
             remedy = f"Gave up after {attempts} attempts; try again later." if attempts > 1 else "Try again later."
         # Raised out here, so that the client's own exception, which may quote a secret, is not attached.
-        raise Error(cause, remedy=remedy).at(subject, doing)
+        raise kind(cause, remedy=remedy).at(subject, doing)
 
     def _describe(self, error: Exception) -> str:
         text = without_credentials(getattr(error, "strerror", None) or str(error))
@@ -101,7 +107,17 @@ def status_of(error: BaseException) -> object:
     return getattr(response, "status_code", None) or getattr(error, "status", None) or getattr(error, "code", None)
 
 
+def _is_refusal(error: BaseException) -> bool:
+    response = getattr(error.__cause__, "response", None)
+    if isinstance(response, Mapping):  # S3 answers 403 to a wrong key too, with another code. HEAD has only the status
+        return response.get("Error", {}).get("Code") in ("AccessDenied", "403")
+    # gcsfs has no class for it, and GCS answers 401 to a caller without a login.
+    return str(error).startswith("Forbidden") or (status_of(error) == 401 and "storage.objects." in str(error))
+
+
 def _may_pass(error: BaseException) -> bool:
+    if status_of(error) == 401 and "Invalid Credentials" in str(error):  # a token of GCS that has just expired
+        return True
     if status_of(error) in _PASSING_STATUS or any(_PASSING_CLASS.search(c.__name__) for c in type(error).__mro__):
         return True
     return error.__cause__ is not None and error.__cause__ is not error and _may_pass(error.__cause__)

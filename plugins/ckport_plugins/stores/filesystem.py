@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -14,11 +15,13 @@ from ckport import Error, Registry, Stat, Store, StoreReader, StoreWriter
 from .client import Client
 from .connecting import reach
 from .lease import Holder, holding
+from .parts import PART
 from .reading import BlockCache, Reader
 
 T = TypeVar("T")
 
-PART = 1 << 23  # a file up to this size is written with one request
+DIRECTORY = Stat(True, 0, "")
+COPY_PATIENCE = 3600.0  # seconds that a store may take to finish a copy which it has accepted
 
 _TAGS = ("md5Hash", "crc32c", "ETag", "etag", "blob_id")
 _TIMES = ("mtime", "LastModified", "last_modified", "modify", "created")
@@ -60,11 +63,11 @@ class RemoteStore(Store):
     def stat(self, path: str) -> Stat | None:
         self._forget_listings()
         try:
-            info = self.call("read", path, lambda: self.fs.info(path), FileNotFoundError, NotADirectoryError)
+            info = self.call("read", path, lambda: self._info(path), FileNotFoundError, NotADirectoryError)
         except OSError:
             return None
         if info["type"] == "directory":
-            return Stat(True, 0, "")
+            return DIRECTORY
         tags = [str(info[key]).strip('"') for key in _TAGS if info.get(key)]
         times = [str(info[key]) for key in _TIMES if info.get(key)]
         return Stat(False, info.get("size") or 0, [*tags, *times, ""][0], is_etag=bool(tags))
@@ -72,9 +75,7 @@ class RemoteStore(Store):
     def list(self, path: str) -> dict[str, bool]:
         self._forget_listings()
         try:
-            found = self.call(
-                "list", path, lambda: self.fs.ls(path, detail=True), FileNotFoundError, NotADirectoryError
-            )
+            found = self.call("list", path, lambda: self._ls(path), FileNotFoundError, NotADirectoryError)
         except OSError:
             return {}
         names: dict[str, bool] = {}
@@ -109,6 +110,12 @@ class RemoteStore(Store):
             return self.call("read", path, lambda: self._fetch_whole(path), FileNotFoundError)
         except FileNotFoundError:
             return None
+
+    def _info(self, path: str) -> Any:
+        return self.fs.info(path)
+
+    def _ls(self, path: str) -> Any:
+        return self.fs.ls(path, detail=True)
 
     def _fetch(self, path: str, start: int, stop: int) -> tuple[bytes, str | None]:
         """A range, and the file's `Stat.version` if the answer tells it."""
@@ -163,6 +170,10 @@ class RemoteStore(Store):
         if (stat := self.stat(path)) is not None:
             self._remove(path, stat.is_dir)
 
+    def remove_file(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self.call("remove", path, lambda: self.fs.rm_file(path), FileNotFoundError)
+
     def release(self, path: str, is_mine: Callable[[], bool]) -> None:
         """Remove a lease. If the answer is lost, the file that a second attempt finds may be the next holder's."""
         attempts = iter([lambda: True])
@@ -177,8 +188,7 @@ class RemoteStore(Store):
     def remove_if_empty(self, path: str) -> bool:
         if self.list(path):
             return False
-        with suppress(Error, OSError):  # it is gone already, or no longer empty
-            self.call("remove", path, lambda: self.fs.rmdir(path), OSError)
+        self._remove_directory(path)
         return True
 
     def sync(self, path: str) -> None:
@@ -193,10 +203,14 @@ class RemoteStore(Store):
 
         if type(self.fs).mv is AbstractFileSystem.mv:  # it has no rename, and the default expands globs
             self._copy(source, target, stat)
-            self._remove(source, False)
-            return
+            self._await_copy(target, stat.size)
+            self.remove_file(source)
+        else:
+            self._rename(source, target, stat, self.fs.mv)
+
+    def _rename(self, source: str, target: str, stat: Stat, rename: Callable[[str, str], object]) -> None:
         try:
-            self.call("write", target, lambda: self.fs.mv(source, target), FileNotFoundError)
+            self.call("write", target, lambda: rename(source, target), FileNotFoundError)
         except FileNotFoundError:  # an attempt whose answer was lost may have done it
             if (moved := self.stat(target)) is None or moved.size != stat.size:
                 raise Error("another process has removed it.").at(self.url(source), "move") from None
@@ -204,14 +218,29 @@ class RemoteStore(Store):
     def _copy(self, source: str, target: str, stat: Stat) -> None:
         self.call("write", target, lambda: self.fs.cp_file(source, target))
 
+    def _await_copy(self, target: str, size: int) -> None:
+        """Azure only starts a copy, and its target is empty until that is done. Removing the source would end it."""
+        deadline, pause = time.monotonic() + COPY_PATIENCE, 0.02
+        while (copy := self.stat(target)) is None or copy.size != size:
+            if time.monotonic() > deadline:
+                raise Error("the store did not finish copying it", remedy="Try again later.").at(
+                    self.url(target), "write"
+                )
+            time.sleep(pause)
+            pause = min(2 * pause, 5)
+
+    def _remove_directory(self, path: str) -> None:
+        """One that is empty."""
+        with suppress(Error, OSError):  # it is gone already, or no longer empty
+            self.call("remove", path, lambda: self.fs.rmdir(path), OSError)
+
     def _remove(self, path: str, is_dir: bool) -> None:
         if is_dir:
             for name, holds_more in self.list(path).items():
                 self._remove(f"{path}/{name}", holds_more)
             self.remove_if_empty(path)
         else:
-            with suppress(FileNotFoundError):
-                self.call("remove", path, lambda: self.fs.rm_file(path), FileNotFoundError)
+            self.remove_file(path)
 
     # Taking turns
 

@@ -23,7 +23,7 @@ class ObjectStore(RemoteStore):
 
     def _move_file(self, source: str, target: str, stat: Stat) -> None:
         self._copy(source, target, stat)
-        self._remove(source, False)
+        self.remove_file(source)
 
 
 def split_login(rest: str) -> tuple[tuple[str, str] | None, str]:
@@ -32,18 +32,11 @@ def split_login(rest: str) -> tuple[tuple[str, str] | None, str]:
     return ((login[1], login[2]), rest[login.end() :]) if login else (None, rest)
 
 
-class GcsStore(ObjectStore):
-    @classmethod
-    def _reach(
-        cls, scheme: str, rest: str, options: dict[str, Any], client: Client, registry: Registry
-    ) -> tuple[RemoteStore, str]:
-        import fsspec
-
-        fs = fsspec.filesystem(scheme, **{**options, "use_listings_cache": False})
-        return cls(fs, client, f"{scheme}://"), split_login(rest.rstrip("/"))[1]
-
-
 class HubStore(ObjectStore):
+    def __init__(self, fs: Any, client: Client, start: str) -> None:
+        super().__init__(fs, client, "hf://", read_only=True)
+        self._start = start
+
     @classmethod
     def _reach(
         cls, scheme: str, rest: str, options: dict[str, Any], client: Client, registry: Registry
@@ -52,7 +45,19 @@ class HubStore(ObjectStore):
 
         # It cannot work without its cache of listings, so each use starts with an empty one.
         fs = fsspec.filesystem(scheme, **{**options, "skip_instance_cache": True})
-        return cls(fs, client, "hf://", read_only=True), rest.rstrip("/")
+        return cls(fs, client, rest.rstrip("/")), rest.rstrip("/")
+
+    def stat(self, path: str) -> Stat | None:
+        return None if self._is_owner(path) else super().stat(path)
+
+    def list(self, path: str) -> dict[str, bool]:
+        return {} if self._is_owner(path) else super().list(path)
+
+    def _is_owner(self, path: str) -> bool:
+        """Whether a path lies above the repository, where the client would complain of a name that nobody typed."""
+        parts = self._start.split("/")
+        repository = "/".join(parts[: 3 if parts[0] in ("datasets", "spaces", "buckets") else 2])
+        return not path or repository.startswith(f"{path}/")
 
 
 class MemoryStore(ObjectStore):

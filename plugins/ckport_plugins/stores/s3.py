@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 from urllib.parse import unquote
 
 from ckport import Error, Registry, Stat, StoreWriter
 
+from .buckets import BucketStore
 from .client import Client, status_of
-from .filesystem import PART, RemoteStore
-from .objects import ObjectStore, split_login
+from .filesystem import RemoteStore
+from .objects import split_login
+from .parts import PART, Background, PartWriter, at_once, side_by_side
 
-_MOST_COPIED = 1 << 27  # with one request, which must answer within the client's time limit
+_MOST_COPIED = 1 << 25  # with one request
+_MOST_PARTS, _LARGEST_PART = 10_000, 5 << 30  # S3's limits
+_EQUAL_PARTS, _GROWTH = 5000, 1000  # after so many, a part is this share of all before it
+_CONNECTIONS = 128  # the client's pool, which must not be what limits the requests at once
 
 
-class S3Store(ObjectStore):
-    def __init__(self, options: dict[str, Any], client: Client) -> None:
+class S3Store(BucketStore):
+    PERMISSION = "s3:ListBucket"
+
+    def __init__(self, options: dict[str, Any], client: Client, start: str) -> None:
         import fsspec
 
         # s3fs and botocore each retry some faults, which would multiply with the client's attempts.
-        config = {"retries": {"total_max_attempts": 1}, **options.get("config_kwargs", {})}
+        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": _CONNECTIONS}
+        config |= options.get("config_kwargs", {})
         fs = fsspec.filesystem("s3", **{**options, "config_kwargs": config})
         fs.retries = 1
-        super().__init__(fs, client, "s3://")
+        super().__init__(fs, client, "s3://", start)
 
     @classmethod
     def _reach(
@@ -31,7 +40,7 @@ class S3Store(ObjectStore):
     ) -> tuple[RemoteStore, str]:
         login, path = split_login(rest.rstrip("/"))
         credentials = {} if login is None else {"key": unquote(login[0]), "secret": unquote(login[1])}
-        return cls({**credentials, **options, "use_listings_cache": False}, client), path
+        return cls({**credentials, **options, "use_listings_cache": False}, client, path), path
 
     def request(self, method: str, path: str, *expected: type[OSError], **fields: Any) -> Any:
         where = _address(path)
@@ -41,12 +50,15 @@ class S3Store(ObjectStore):
         if "?versionId=" in path and not self.fs.version_aware:
             raise Error(
                 f"in {self.url(path)}, s3fs takes ?versionId= for a version",
-                remedy="Pass the option version_aware=true.",
+                remedy="Pass the storage option version_aware=true.",
             )
         return super().stat(path)
 
     def create(self, path: str) -> StoreWriter:
-        return _Multipart(self, path)
+        return self.upload(path, at_once)
+
+    def upload(self, path: str, background: Background) -> StoreWriter:
+        return _Multipart(self, path, background)
 
     def put_if_absent(self, path: str, content: bytes) -> bool:
         def attempt() -> bool:
@@ -64,6 +76,19 @@ class S3Store(ObjectStore):
             return True
 
         return self.call("write", path, attempt)
+
+    def remove_file(self, path: str) -> None:
+        # Not `rm_file`, which in some versions drops the slash that a placeholder ends in.
+        with suppress(FileNotFoundError):
+            self.call("remove", path, lambda: self.fs.call_s3("delete_object", **_address(path)), FileNotFoundError)
+
+    def _ls(self, path: str, delimiter: str = "/") -> Any:
+        from fsspec.asyn import sync
+
+        if not path:
+            return super()._ls(path)
+        # Where it finds nothing, `ls` goes on to list the directory above, which may be huge.
+        return sync(self.fs.loop, self.fs._lsdir, path, refresh=True, delimiter=delimiter)  # noqa: SLF001
 
     def _fetch(self, path: str, start: int, stop: int) -> tuple[bytes, str | None]:
         from fsspec.asyn import sync
@@ -90,70 +115,71 @@ class S3Store(ObjectStore):
         if stat.size <= _MOST_COPIED:
             self.request("copy_object", target, CopySource=_address(source))
             return
-        upload, size = _Multipart(self, target), max(_MOST_COPIED, -(-stat.size // 10_000))
+        upload = _Multipart(self, target, at_once)
         try:
-            for start in range(0, stat.size, size):
-                upload.copy(source, start, min(start + size, stat.size))
-            upload.close()
+            upload.copy(source, stat.size)
         finally:
             upload.abort()
 
+    def _remove(self, path: str, is_dir: bool) -> None:
+        side_by_side(self.remove_file, self._objects_under(path) if is_dir else [path])
 
-class _Multipart:
-    """A new object, which appears whole when it is closed."""
+    def _objects_under(self, path: str) -> Iterable[str]:
+        """At any depth, with the placeholders of directories."""
+        found = self.call("list", path, lambda: self._ls(path, delimiter=""))
+        return [entry["name"] for entry in found]
 
-    seekable = False
 
-    def __init__(self, store: S3Store, path: str) -> None:
+class _Multipart(PartWriter):
+    def __init__(self, store: S3Store, path: str, background: Background) -> None:
+        super().__init__(background)
         self._store, self._path = store, path
-        self._buffer, self._size = bytearray(), 0
         self._id: str | None = None
-        self._parts: list[dict[str, Any]] = []
 
-    def reserve(self, offset: int, size: int) -> None:
-        pass
+    def part_size(self, count: int, sent: int) -> int:
+        """The file's size is not known, and 10,000 parts must hold S3's 5 TiB. Some servers demand equal parts."""
+        return PART if count < _EQUAL_PARTS else min(max(sent // _GROWTH, PART), _LARGEST_PART)
 
-    def pwrite(self, offset: int, chunk: bytes | bytearray | memoryview) -> None:
-        self._buffer += chunk
-        # An upload has at most 10,000 parts, so they grow; up to 40 GB they are equal, as some servers demand.
-        while len(self._buffer) >= (size := PART << max(len(self._parts) // 500 - 9, 0)):
-            self._send(size)
+    def begin(self) -> None:
+        self._id = self._store.request("create_multipart_upload", self._path)["UploadId"]
 
-    def copy(self, source: str, start: int, stop: int) -> None:
-        self._add("upload_part_copy", CopySource=_address(source), CopySourceRange=f"bytes={start}-{stop - 1}")
-        self._size += stop - start
+    def send_whole(self, content: bytes) -> None:
+        self._store.put(self._path, content)
 
-    def close(self) -> None:
-        if self._id is None:
-            self._store.put(self._path, bytes(self._buffer))
-            self._buffer.clear()
-            return
-        if self._buffer:
-            self._send(len(self._buffer))
+    def send_part(self, number: int, body: IO[bytes]) -> dict[str, Any]:
+        def attempt() -> Any:
+            body.seek(0)
+            return self._store.fs.call_s3("upload_part", **fields, Body=body)
+
+        fields = {**_address(self._path), "UploadId": self._id, "PartNumber": number}
+        return {"PartNumber": number, "ETag": self._store.call("write", self._path, attempt)["ETag"]}
+
+    def copy(self, source: str, size: int) -> None:
+        def copy_part(start: int) -> dict[str, Any]:
+            number, span = start // step + 1, f"bytes={start}-{min(start + step, size) - 1}"
+            fields = {"UploadId": self._id, "PartNumber": number, "CopySource": _address(source)}
+            answer = self._store.request("upload_part_copy", self._path, **fields, CopySourceRange=span)
+            return {"PartNumber": number, "ETag": answer["CopyPartResult"]["ETag"]}
+
+        self.size, step = size, max(_MOST_COPIED, -(-size // _MOST_PARTS))
+        self.begin()
+        self.join(side_by_side(copy_part, range(0, size, step)))
+
+    def join(self, parts: list[Any]) -> None:
         try:
-            fields = {"UploadId": self._id, "MultipartUpload": {"Parts": self._parts}}
+            fields = {"UploadId": self._id, "MultipartUpload": {"Parts": parts}}
             self._store.request("complete_multipart_upload", self._path, FileNotFoundError, **fields)
         except FileNotFoundError:  # an attempt whose answer was lost may have completed it
-            if (stat := self._store.stat(self._path)) is None or stat.size != self._size:
+            if (stat := self._store.stat(self._path)) is None or stat.size != self.size:
                 raise Error("the store dropped the upload.").at(self._store.url(self._path), "write") from None
         self._id = None
 
     def abort(self) -> None:
+        super().abort()
         if self._id is not None:
             with suppress(Error):
                 self._store.request("abort_multipart_upload", self._path, UploadId=self._id)
         self._id = None
-
-    def _send(self, size: int) -> None:
-        self._add("upload_part", Body=bytes(memoryview(self._buffer)[:size]))
-        del self._buffer[:size]
-        self._size += size
-
-    def _add(self, method: str, **fields: Any) -> None:
-        self._id = self._id or self._store.request("create_multipart_upload", self._path)["UploadId"]
-        number = len(self._parts) + 1
-        answer = self._store.request(method, self._path, UploadId=self._id, PartNumber=number, **fields)
-        self._parts.append({"PartNumber": number, "ETag": answer.get("CopyPartResult", answer)["ETag"]})
 
 
 def _address(path: str) -> dict[str, str]:

@@ -52,6 +52,8 @@ def try_format(
 def whole_of(place: Location, entries: Iterable[FormatEntry], operation: Operation) -> Location:
     """The checkpoint that a side file, a shard or a bare prefix belongs to; otherwise `place` itself."""
     absent = not place.exists()
+    if not absent and place.store.lists_all and place.is_dir():
+        place.names()  # which answers for all the files that formats will look for in it
     entries = [e for e in entries if e.parts and (absent or any(fnmatchcase(place.name, glob) for glob in e.parts))]
     for candidate in loadable(entries, operation):
         if isinstance(found := try_format(candidate, place, candidate.locate), Location):
@@ -129,6 +131,7 @@ def one_of(claimants: list[FormatEntry], place: Location) -> FormatEntry:
 def unknown(place: Location, operation: Operation) -> Error:
     """Why no format takes `place`, as exactly as can be told."""
     if not place.exists():
+        place.names()  # a store that may not be listed cannot tell, and says so
         return Error("there is no such file or directory.")
     bugs: list[Bug] = []
     for entry in operation.registry.formats.values():
