@@ -126,26 +126,32 @@ TestSound = contract(Sound)
 TestSoundReader = reading_contract(Sound)
 
 
+#: Each class, the test that must fail, and its advice.
+BROKEN = [
+    (SwapsBytes, "test_gives_back_what_it_was_given", "has other bytes.*Fix `write` or `read`"),
+    (DropsATensor, "test_gives_back_what_it_was_given", "is missing.*Fix `write` or `read`"),
+    (ReadsEagerly, "test_opens_without_reading_tensors", "Tensor.from_range"),
+    (ClaimsEverything, "test_claims_nothing_else", "narrow `sniff`"),
+    (PadsACutFile, "test_a_cut_file_is_an_error_or_the_right_data", "ckport.Damaged"),
+    (HoldsWholeTensors, "test_writes_in_constant_memory", "write_tensor"),
+    (StampsTheFile, "test_writes_the_same_bytes_each_time", "random names"),
+    (IgnoresTheRest, "test_leaves_out_nothing_in_silence", "second checkpoint.*loss=True"),
+    (DoesWithoutAFile, "test_a_missing_file_is_an_error_or_the_right_data", "more.blob.*partial"),
+]
+BROKEN_READERS = [
+    (ReadsEagerly, "test_writes_in_constant_memory", "reading held"),
+    (NamesByDirectory, "test_writes_the_same_bytes_each_time", "two copies"),
+    (UsesTheDisk, "test_works_on_a_url", "through `Location`"),
+]
+
+
 @pytest.mark.parametrize(
-    ("kit", "test", "advice"),
-    [
-        (contract(SwapsBytes), "test_gives_back_what_it_was_given", "has other bytes.*Fix `write` or `read`"),
-        (contract(DropsATensor), "test_gives_back_what_it_was_given", "is missing.*Fix `write` or `read`"),
-        (contract(ReadsEagerly), "test_opens_without_reading_tensors", "Tensor.from_range"),
-        (contract(ClaimsEverything), "test_claims_nothing_else", "narrow `sniff`"),
-        (contract(PadsACutFile), "test_a_cut_file_is_an_error_or_the_right_data", "ckport.Damaged"),
-        (contract(HoldsWholeTensors), "test_writes_in_constant_memory", "write_tensor"),
-        (contract(StampsTheFile), "test_writes_the_same_bytes_each_time", "random names"),
-        (contract(IgnoresTheRest), "test_leaves_out_nothing_in_silence", "second checkpoint.*loss=True"),
-        (contract(DoesWithoutAFile), "test_a_missing_file_is_an_error_or_the_right_data", "more.blob.*partial"),
-        (reading_contract(ReadsEagerly), "test_writes_in_constant_memory", "reading held"),
-        (reading_contract(NamesByDirectory), "test_writes_the_same_bytes_each_time", "two copies"),
-        (reading_contract(UsesTheDisk), "test_works_on_a_url", "through `Location`"),
-    ],
+    ("kit", "cls", "test", "advice"),
+    [(contract, *case) for case in BROKEN] + [(reading_contract, *case) for case in BROKEN_READERS],
 )
-def test_a_broken_format_is_caught(tmp_path, kit, test, advice):
+def test_a_broken_format_is_caught(tmp_path, kit, cls, test, advice):
     with pytest.raises(AssertionError, match=advice):
-        getattr(kit(), test)(tmp_path)
+        getattr(kit(cls)(), test)(tmp_path)
 
 
 @pytest.mark.parametrize(
