@@ -101,7 +101,7 @@ def test_the_reference_runs_and_has_every_public_name(follow):
 def test_the_reference_has_the_members_of_what_plugins_implement_and_tools_use():
     pages = "".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("api", "ir"))
     tools = [ckport.Conversion, ckport.Input, ckport.Holds, ckport.Metadata]
-    bases = [ckport.Command, ckport.Format, ckport.Framework, ckport.StoreReader, ckport.StoreWriter]
+    bases = [ckport.Command, ckport.Format, ckport.Framework, ckport.Store, ckport.StoreReader, ckport.StoreWriter]
     names = [name for cls in tools + bases for name in public_api.members(cls)] + ckport.text.__all__
     assert [name for name in names if not name.startswith("_") and not re.search(rf"[`.]{name}\b", pages)] == []
 
