@@ -139,11 +139,11 @@ def diff(
 def steps(run: Place, *, format: str | None = None, registry: Registry | None = None) -> list[Number]:
     """The numbers of a run directory's finished steps, in ascending order; none for a single checkpoint."""
     request = _request(src=run, format=format, registry=registry)
-    numbers = request.step_numbers()
-    if numbers is None:
+    found = request.every_step()
+    if found is None:
         with request.start().running() as operation, collecting():
             request.open(operation)  # what is no checkpoint at all is an error
-    return [number for number in numbers or () if isinstance(number, int | float)]
+    return [each.step for each in found or () if isinstance(each.step, int | float)]
 
 
 def _as_own_keyword(name: str, value: object) -> str:

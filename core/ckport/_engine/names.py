@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from .._contract.bound import Number
@@ -103,12 +104,19 @@ class Series:
             return self.format.step_name == "{}"
         return bool(_COUNTS_STEPS.search(self.prefix) or _USUALLY_STEPS.fullmatch(self.prefix))
 
-    @property
+    @cached_property
     def may_be_pieces(self) -> bool:
         """Whether only the members' contents can tell that they are not the pieces of one checkpoint."""
         return not _COUNTS_STEPS.search(self.prefix) and _counts_up([step.number for step in self.steps])
 
+    @cached_property
+    def _names(self) -> dict[Number | None, str]:
+        return {step.number: step.location.name for step in reversed(self.steps)}
+
     def name(self, step: Number) -> str:
+        """The name that a step has, or would get."""
+        if step in self._names:
+            return self._names[step]
         digits = f"{step:0{self.width}d}" if isinstance(step, int) else str(step)
         return f"{self.prefix}{digits}{self.suffix}"
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from .._contract.bound import Number
+from .._contract.formats import Step
 from .._contract.registry import Registry
 from .._contract.specs import parse_size
 from .._io.location import Place
@@ -15,7 +17,7 @@ from .._ir.errors import Error, explaining
 from .._ir.notes import Notes, Spelling, as_keyword, collecting, current_notes
 from . import like, transforming
 from .context import start_operation
-from .inputs import Choice, Opened
+from .inputs import Choice, Opened, Run
 from .operation import Operation
 from .reading.opening import Source
 from .transforming import Transform
@@ -33,6 +35,7 @@ class Request:
     fall_back: bool = True
     memory: int | str | None = None
     spelling: Spelling = as_keyword
+    found: tuple[Run, Step] | None = None  # where `step` lies, if the run has been listed already
 
     def start(self, *, collects_notes: bool = False) -> Operation:
         """Unless it collects them for a report, its notes go to whoever is collecting, or else are warnings."""
@@ -64,7 +67,8 @@ class Request:
         source = self.source(operation)
         if self.step == "all":
             raise Error("only a conversion can take every step", remedy="Choose one.").at(source.place, "read")
-        operation.opened.insert(0, opened := source.open(self.step))
+        opened = source.open(self.step) if self.found is None else _open_found(source, *self.found, operation)
+        operation.opened.insert(0, opened)
         operation.like = like.template(self.like, operation)
         result = transforming.apply(opened.checkpoint, self.transforms, source.place, operation)
         if operation.like is not None:
@@ -72,15 +76,22 @@ class Request:
                 like.check(result, operation.like, operation.registry)
         return opened, result
 
-    def step_numbers(self) -> list[Choice] | None:
-        """Every step of the run, oldest first; None if the source is one checkpoint."""
+    def every_step(self) -> list[Request] | None:
+        """A request for each step of the run, oldest first; None if the source is one checkpoint."""
         with self.start().running() as operation, collecting():
             source = self.source(operation)
             run = source.run()
             if run is None:
                 return None
-            numbers = {
-                source.open_step(run, step).checkpoint.metadata.step if step.number is None else step.number
-                for step in run.candidates("all")
-            }
-        return [*sorted(number for number in numbers if number is not None)] or [None]
+            steps: dict[Number, Step] = {}
+            for step in run.candidates("all"):
+                number = source.open_step(run, step).checkpoint.metadata.step if step.number is None else step.number
+                if number is not None:
+                    steps.setdefault(number, step)
+        requests = [replace(self, step=number, found=(run, steps[number])) for number in sorted(steps)]
+        return requests or [replace(self, step=None)]
+
+
+def _open_found(source: Source, run: Run, step: Step, operation: Operation) -> Opened:
+    with explaining("read", source.place), operation.storage.caching_stats():
+        return source.open_step(run, replace(step, location=operation.locate(step.location)))

@@ -20,6 +20,7 @@ from .location import Location
 from .output import Advance, Checksums, Output, ignore_progress
 from .publish import Swap
 from .scheduler import Scheduler
+from .stages import find_stages, indexed
 
 
 class Staging(Draft):
@@ -45,8 +46,9 @@ class Staging(Draft):
                 made.append(missing.path)
                 missing = missing.parent
             undo.callback(lambda: all(map(self.store.remove_if_empty, made)))
-            undo.callback(self._clean)
             with self.locked():
+                undo.enter_context(indexed(self.store, self._stage))
+                undo.callback(self._clean)
                 undo.enter_context(self.store.claim(self._stage))
             undo.callback(self._clean)  # once while it is claimed, and once in case claiming was interrupted
             self._exit = undo.pop_all()
@@ -59,9 +61,9 @@ class Staging(Draft):
     def locked(self) -> Iterator[None]:
         """Keep other writers out of the directory, after finishing or undoing what killed ones left there."""
         with self.store.lock(self._home or "/"):
-            for name in self.store.list(self._home or "/"):
+            for name in find_stages(self.store, self._home or "/"):
                 stage = f"{self._home}/{name}"
-                if name.startswith(Store.HIDDEN) and stage != self._stage and self.store.is_abandoned(stage):
+                if stage != self._stage and self.store.is_abandoned(stage):
                     self._sweep(stage)
             yield
 

@@ -41,9 +41,11 @@ def convert_every_step(request: Request, destination: Destination, policy: Polic
 class _Run:
     def __init__(self, request: Request, destination: Destination, policy: Policy) -> None:
         self._destination, self._policy = destination, policy
-        self._steps = [dataclasses.replace(request, step=step) for step in request.step_numbers() or [None]]
+        self._steps = request.every_step() or [dataclasses.replace(request, step=None)]
         with self._planned(self._steps[-1]) as plan:
             self._last = plan.placement
+        # Every step joins the series that is there now, so the directory is searched once.
+        self._destination = dataclasses.replace(destination, series=self._last.series)
         self._prune = self._apply_keep(self._last)
 
     def foresee(self) -> list[Report]:

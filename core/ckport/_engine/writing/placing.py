@@ -6,6 +6,7 @@ import dataclasses
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ..._contract.bound import BoundFormat, Number, parse_options, write_options
 from ..._contract.entries import FormatEntry
@@ -63,7 +64,15 @@ class Placement:
     writer: BoundFormat
     operation: Operation
     step: Number | None = None
-    steps: list[Step] = field(default_factory=list)  # with keep=, the finished steps of the series that it joins
+    series: list[Series] = field(default_factory=list)  # those that its run directory holds
+    joined: Series | None = None
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """The finished steps of the run that it joins."""
+        if self.writer.has_layout:
+            return runs.by_completion(self.own_steps(self.target), self.writer.entry, self.operation)[0]
+        return [] if self.joined is None else _with_files(runs.run_of(self.joined, self.operation).steps, self)
 
     @property
     def keep(self) -> int | None:
@@ -106,7 +115,13 @@ def _main_label(steps: list[Step]) -> str | None:
 
 
 def place(
-    ckpt: Checkpoint, destination: Location, writer: BoundFormat, operation: Operation, *, as_step: bool
+    ckpt: Checkpoint,
+    destination: Location,
+    writer: BoundFormat,
+    operation: Operation,
+    *,
+    as_step: bool,
+    series: list[Series] | None,
 ) -> Placement:
     entry, options = writer.entry, writer.options
     placement = Placement(destination, writer, operation)
@@ -114,7 +129,8 @@ def place(
         raise Error("keep= must be at least 1.")
     required = writer.needs_step
     asked = as_step or required or bool(options.keys() & {"step", "keep", "prefix"})
-    series = [] if writer.has_layout or not destination.is_dir() else all_series(destination, operation)
+    if series is None:
+        series = [] if writer.has_layout or not destination.is_dir() else all_series(destination, operation)
     if not asked and destination.wants_directory and not writer.has_layout:
         asked = _is_meant_as_run(placement, series)
     if not asked:
@@ -129,15 +145,10 @@ def place(
         note(f"The source has no step, so this is step 0. Pass {with_step} for another.")
     if not math.isfinite(step):
         raise Error(f"{step} cannot be the number of a step.")
-    placement.step = step
-    if writer.has_layout:
-        if placement.keep is not None:
-            placement.steps = runs.by_completion(placement.own_steps(destination), entry, operation)[0]
-        return placement
-    joined = _series_to_join(placement, series)
-    placement.target = _next_name(destination, joined, step, writer)
-    if placement.keep is not None and joined is not None:
-        placement.steps = _with_files(runs.run_of(joined, operation).steps, placement)
+    placement.step, placement.series = step, series
+    if not writer.has_layout:
+        placement.joined = _series_to_join(placement, series)
+        placement.target = _next_name(destination, placement.joined, step, writer)
     return placement
 
 
@@ -174,8 +185,7 @@ def _next_name(directory: Location, series: Series | None, step: Number, writer:
     if series is None:
         usual, _, suffix = writer.entry.step_name.partition("{}")
         return directory / f"{writer.options.get('prefix', usual)}{step}{suffix}"
-    same = [each.location.name for each in series.steps if each.number == step]
-    target = directory / (same[0] if same else series.name(step))
+    target = directory / series.name(step)
     is_directory = series.format is writer.entry and series.steps[0].location.is_dir()
     return located(target.view, target.address._replace(has_slash=is_directory))
 

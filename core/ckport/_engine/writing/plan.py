@@ -14,6 +14,7 @@ from ..._ir.errors import Bug, Damaged, explaining
 from ..._ir.notes import collecting
 from .. import like
 from ..inputs import Opened
+from ..names import Series
 from ..operation import Operation
 from ..reading import completeness, opening
 from . import removal
@@ -29,6 +30,7 @@ class Destination:
     place: Place
     format: str | None = None
     as_step: bool = False  # it is a run directory, to which the result is added
+    series: list[Series] | None = None  # those in that directory, if they are known
 
 
 @dataclass
@@ -44,7 +46,7 @@ class Plan:
         with explaining("write", target):
             writer = choose_format(ckpt, target, destination.format, operation)
         with explaining("write", target, plugin=str(writer)), operation.storage.caching_stats():
-            placement = place(ckpt, target, writer, operation, as_step=destination.as_step)
+            placement = place(ckpt, target, writer, operation, as_step=destination.as_step, series=destination.series)
             removal.refuse_part(placement, ckpt.metadata.source)
             numbered = ckpt if placement.step is None else ckpt.with_metadata(step=placement.step)
             prepared = writer.prepare(numbered, Location(placement.target), placement.step)
@@ -91,12 +93,8 @@ class Plan:
 
     def replacement(self) -> Replacement:
         """What the result would displace now."""
-        placement, target = self.placement, Location(self.placement.target)
         with self.explaining(), self.operation.storage.caching_stats():
-            stem = target.name.partition(".")[0]  # which side files and shards share
-            if target.exists() or any(name.startswith(stem) for name in target.store.list(target.parent.path)):
-                return removal.replacement(placement, self.rehearsed)
-            return removal.replacement(placement, Created({target.name: None}))
+            return removal.replacement(self.placement, self.rehearsed)
 
     def run_writer(self, draft: Draft) -> None:
         draft.commit_with(self.placement.writer.write(self.native, draft.target, self.placement.step))

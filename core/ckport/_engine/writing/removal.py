@@ -172,8 +172,8 @@ def refuse_part(placement: Placement, source: Location | None) -> None:
 def kept_numbers(placement: Placement, new: Collection[Number]) -> set[Number]:
     """The steps that `keep=` leaves, of those that are there and those that are `new`."""
     numbers = {*new, *(step.number for step in placement.steps if step.number is not None)}
-    newest = sorted(numbers, reverse=True)[: placement.keep]
-    return {number for number in numbers if number in newest or number >= max(new)}
+    newest, last = sorted(numbers, reverse=True)[: placement.keep], max(new)
+    return {*newest, *(number for number in numbers if number >= last)}
 
 
 def surplus(placement: Placement, new: Collection[Number]) -> list[Step]:
