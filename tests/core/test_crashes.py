@@ -278,7 +278,7 @@ def test_force_replaces_only_the_checkpoints_own_files(case, tmp_path):
         ckport.save({"w": floats(2)}, tree, format="flax", overwrite=True)
     ckport.save({"w": floats(2)}, tree, format="orbax", overwrite=True)
     assert (tree / "README").read_text() == "mine"
-    assert not (tree / "manifest.ocdbt").exists() and not (tree / "d").exists()
+    assert not (tree / "ocdbt.process_0").exists() and len(list((tree / "d").iterdir())) == 2
 
 
 def test_force_on_a_link_leaves_what_it_pointed_at(tmp_path):

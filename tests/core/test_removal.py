@@ -37,7 +37,7 @@ def test_force_keeps_the_other_checkpoints_in_a_directory(cli, format, directory
 
 
 def test_force_keeps_a_copy_that_lies_inside_a_step():
-    filled("run", 1, "orbax step=5")
+    filled("run", 1, "orbax step=5 ocdbt=false")
     filled("run/5/backup", 2, "orbax")
     report = filled("run", 3, "orbax step=5", names="ab", overwrite=True)
     assert value_of("run/5/backup") == 2 and not os.path.exists("run/5/default/c")

@@ -10,7 +10,7 @@ from support import ROOT, floats
 
 FLAG = re.compile(r"(?<![\w-])(--(?!upgrade)[a-z]{2,}|-t)\b")  # pip's --upgrade is no flag of ours
 COMMAND_LINE = ("ckport/cli/", "ckport/_contract/commands.py", "ckport_plugins/commands/")
-STILL_NAMING_FLAGS = ("formats/apax.py", "formats/orbax/writing.py", "formats/trax_trajectories.py")
+STILL_NAMING_FLAGS = ("formats/trax_trajectories.py",)
 
 
 def flags_in(source):

@@ -32,7 +32,7 @@ def exactly(tree):
 
 def is_writable(ckpt):
     try:
-        return bool(Orbax().prepare(ckpt, ckport.Location("out.orbax")))
+        return bool(Orbax().prepare(ckpt, ckport.Location("out.orbax"), ocdbt=False))
     except ckport.Error:
         return False
 
@@ -42,6 +42,10 @@ class TestOrbax(testing.FormatContract):
 
     def checkpoints(self):
         return super().checkpoints().filter(is_writable)
+
+
+class TestPlainZarr(TestOrbax):
+    options = "ocdbt=false"
 
 
 class TestOrbaxStep(TestOrbax):
@@ -64,9 +68,10 @@ def test_each_loader_sees_what_orbax_would_have_written(tmp_path, loader):
     assert exactly(LOADERS[loader](tmp_path / "ours.orbax")) == exactly(LOADERS[loader](tmp_path / "theirs"))
 
 
-def test_orbax_loads_every_dtype_that_is_written(tmp_path):
+@pytest.mark.parametrize("options", ["", "compress=zstd", "ocdbt=false"])
+def test_orbax_loads_every_dtype_that_is_written(tmp_path, options):
     tree = {name: np.array([1, 0.5, -2]).astype(ckport.dtypes.to_numpy(name)) for name in Orbax.holds.dtypes}
-    ckport.save(tree, tmp_path / "out.orbax")
+    ckport.save(tree, tmp_path / "out.orbax", format=f"orbax {options}")
     assert exactly(LOADERS["pytree"](tmp_path / "out.orbax")) == exactly(tree)
 
 
@@ -78,25 +83,37 @@ def test_a_train_state_is_restored_into_its_target(tmp_path):
     assert exactly(restored) == exactly(state)
 
 
+@pytest.mark.parametrize("options", ["", "ocdbt=false"])
 @pytest.mark.parametrize(
     ("tree", "cause"),
     [
         ({"a.b": W, "a": {"b": W}}, "would both be named 'a.b'"),
         ({"a.b": "x", "a": {"b": "y"}}, "would both be named 'a.b'"),
-        ({"../w": W}, "no directory inside"),
-        ({"/w": W}, "no directory inside"),
-        ({"": W}, "no directory inside"),
-        ({"é" * 128: W}, "over 255 bytes"),
-        ({"_METADATA": W}, "keeps for itself"),
-        ({"checkpoint": 3}, "keeps for itself"),
-        ({"w": W, "w/0.0": W}, "where a file of 'w' lies"),
+        ({"../w": W}, "could not find the array"),
+        ({"/w": W}, "could not find the array"),
+        ({"": W}, "could not find the array"),
         ({"hollow": np.zeros((0, 2))}, "'hollow' has no elements"),
         ({}, "nothing that Orbax can load"),
     ],
 )
-def test_what_orbax_could_not_load_is_refused(tmp_path, tree, cause):
+def test_what_orbax_could_not_load_is_refused(tmp_path, tree, cause, options):
     with pytest.raises(ckport.Error, match=cause):
-        ckport.save(tree, tmp_path / "out.orbax")
+        ckport.save(tree, tmp_path / "out.orbax", format=f"orbax {options}")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("tree", "cause"),
+    [
+        ({"é" * 128: W}, "over 255 bytes"),
+        ({"_METADATA": W}, "keeps for itself"),
+        ({"checkpoint": 3}, "keeps for itself"),
+        ({"w": W, "w/0.0": W}, "where a file of 'w' lies"),
+    ],
+)
+def test_plain_zarr_refuses_a_name_that_cannot_be_a_directory(tmp_path, tree, cause):
+    with pytest.raises(ckport.Error, match=cause):
+        ckport.save(tree, tmp_path / "out.orbax", format="orbax ocdbt=false")
     assert not list(tmp_path.iterdir())
 
 
@@ -221,11 +238,12 @@ def test_numbers_do_not_silently_become_tensors_when_their_types_are_lost(case, 
             ckport.convert(source, tmp_path / "out.safetensors", strict=True)
 
 
-def test_a_run_falls_back_past_a_step_that_lacks_a_chunk(tmp_path):
+@pytest.mark.parametrize(("options", "file"), [("", f"d/{1:032x}"), ("ocdbt=false", "w/0.0")])
+def test_a_run_falls_back_past_a_step_that_lacks_a_chunk(tmp_path, options, file):
     for step in (1, 2):
-        ckport.save({"w": W + step}, tmp_path, format=f"orbax step={step}")
-    (tmp_path / "2/default/w/0.0").unlink()
-    with pytest.warns(ckport.Note, match=r"Falling back to .*1, because .*2/default/w/0\.0 is missing"):
+        ckport.save({"w": W + step}, tmp_path, format=f"orbax step={step} {options}")
+    (tmp_path / "2/default" / file).unlink()
+    with pytest.warns(ckport.Note, match=f"Falling back to .*1, because .*2/default/{file} is missing"):
         assert exactly(ckport.load(tmp_path)) == exactly({"w": W + 1})
 
 
@@ -244,7 +262,8 @@ def test_force_replaces_the_checkpoint_and_nothing_among_it(case):
     ckport.save({"other": W}, source / "export.safetensors")
     assert list(ckport.load(source / "export.safetensors")) == ["other"]
     ckport.save({"w": W}, source, format="orbax", overwrite=True)
-    own = {"_METADATA", "_CHECKPOINT_METADATA", "checkpoint", "commit_success.txt", "w/.zarray", "w/0.0"}
+    own = {"_METADATA", "_CHECKPOINT_METADATA", "checkpoint", "commit_success.txt", "manifest.ocdbt"}
+    own |= {f"d/{number:032x}" for number in (0, 1)}
     assert set(snapshot(source)) == own | {"README.md", "export.safetensors"}
     assert exactly(LOADERS["pytree"](source)) == exactly({"w": W})
 
@@ -257,7 +276,7 @@ def test_a_directory_of_checkpoints_is_no_step(tmp_path):
 
 
 def test_no_name_leads_outside(tmp_path):
-    ckport.save({"secret": W}, tmp_path / "other.orbax")
+    ckport.save({"secret": W}, tmp_path / "other.orbax", format="orbax ocdbt=false")
     (source := tmp_path / "in").mkdir()
     spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": f"{tmp_path}/other.orbax/secret/"}}
     for leaf, cause in (("PLACEHOLDER://../other.orbax/secret", "leads outside"), (spec, "in/secret is missing")):

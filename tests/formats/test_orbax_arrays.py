@@ -210,7 +210,7 @@ def test_a_checkpoint_that_is_replaced_after_opening_is_an_error(tmp_path, encod
 
 
 def test_a_missing_chunk_fails_only_its_own_tensor_even_if_it_appears_later(tmp_path):
-    ckport.save({"v": floats(2), "w": floats(3)}, source := tmp_path / "in.orbax")
+    ckport.save({"v": floats(2), "w": floats(3)}, source := tmp_path / "in.orbax", format="orbax ocdbt=false")
     (source / "w/0").rename(tmp_path / "aside")
     with ckport.open(source) as ckpt:
         (tmp_path / "aside").rename(source / "w/0")

@@ -129,7 +129,7 @@ def test_a_newer_step_or_a_changed_chunk_makes_a_result_stale(archive):
     archive.write("[[migration]]\nsrc = 'run'\ndst = 'x.npz'")
     archive.migrate()
     assert archive.migrate("--check") == {}
-    same_size_and_time(next((archive / "run").rglob("w/0")))
+    same_size_and_time(next((archive / "run").rglob("d/*1")))
     assert archive.migrate("--check", status=1) == {"x.npz": "stale"}
     archive.migrate()
     archive.save("run", 2, to="orbax step=2")

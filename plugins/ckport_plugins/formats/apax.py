@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from ckport import Checkpoint, Data, Error, Format, Location, Step, Tensor, argument, note
 
-from .orbax import Orbax, write_checkpoint
+from .orbax import Encoding, Orbax, write_checkpoint
 
 _CONFIG = "config.yaml"
 _RUNS = ("best", "latest")
@@ -31,7 +31,7 @@ class Apax(Format):
     Writing adds a step to best/, and config.yaml with the directory, experiment name and ensemble size of the result.
     A step that was read from latest/, or any with latest=true, goes to latest/ too, where training resumes.
     config=FILE gives the configuration if the source has none. layout=flax is for apax 0.3 and 0.7, and layout=manager
-    for 0.14; the default is the source's.
+    for 0.14; the default is the source's. ocdbt=false writes plain zarr, as for orbax.
 
     Example: ckport convert models/a models/both --to apax -t 'stack models/b'
     """
@@ -74,10 +74,11 @@ class Apax(Format):
         config: Location | None = None,
         layout: Literal["flax", "manager"] | None = None,
         latest: bool | None = None,
+        ocdbt: bool = True,
     ) -> Checkpoint:
         if not isinstance(step, int) or step < 0:
             raise Error(f"apax finds only whole steps from 0 up, not {step}", remedy=f"Pass {_option('step=N')}.")
-        ckpt = _ORBAX.prepare(_as_training_state(ckpt), target)
+        ckpt = _ORBAX.prepare(_as_training_state(ckpt), target, ocdbt=ocdbt)
         present = self.steps(target)
         best = [each for each in present if each.label == "best"]
         if layout is None and best:
@@ -101,14 +102,16 @@ class Apax(Format):
             _note_why_not_resumed(ckpt, target, latest)
         return ckpt
 
-    def write(self, ckpt: Checkpoint, target: Location, *, step: int, latest: bool | None = None) -> Location:
+    def write(
+        self, ckpt: Checkpoint, target: Location, *, step: int, latest: bool | None = None, ocdbt: bool = True
+    ) -> Location:
         if (config := ckpt.metadata.companions.get(_CONFIG)) is not None:
             there = target.destination / _CONFIG
             with (target / _CONFIG).create(replace=there.is_file() and there.read() == config.read()) as out:
                 out.write(config)
         for run in _runs_to_write(ckpt, latest):
             place = _place(ckpt, target / run, step)
-            commit = write_checkpoint(ckpt, place, as_step=place.name == str(step))
+            commit = write_checkpoint(ckpt, place, Encoding(ocdbt=ocdbt), as_step=place.name == str(step))
         return commit
 
     def read_back(self, ckpt: Checkpoint, target: Location, *, step: int) -> Checkpoint:

@@ -1,21 +1,24 @@
 """Orbax's directories, from 0.0.12 on. Public: apax builds on it.
 
 `items` tells a tree from a step with items, `tree` reads the structure, `zarr` the arrays, and `stores` their bytes.
+`holding` says what can be written, `writing` writes the structure, `arrays` the arrays, and `indexing` OCDBT's index.
 """
 
 import re
 from collections.abc import Iterable
+from typing import Literal
 
-from ckport import Checkpoint, Error, Format, Location
+from ckport import Checkpoint, Error, Format, Location, Size, argument, note
 
+from .arrays import Encoding
+from .holding import EMPTY_CLASS, HOLDS, check_tree
 from .items import ARRAY_FILE, TOP_FILES, Saved, is_checkpoint, is_finished
+from .runs import FLAX_PREFIX, StepForm, step_form
 from .stores import PROCESS
-from .tree import is_tree
-from .writing import EMPTY_CLASS, HOLDS, check_tree, write_checkpoint
+from .writing import write_checkpoint
 
-__all__ = ["Orbax", "write_checkpoint"]
+__all__ = ["Encoding", "Orbax", "write_checkpoint"]
 
-_FLAX_PREFIX = "checkpoint_"
 _INNER_FILE = re.compile(r"[0-9a-f]{32}|process_\d+|metadata|manifest\.ocdbt|_strings\.json|commit_success\.txt")
 _DEEPEST_PART = 8
 
@@ -23,8 +26,10 @@ _DEEPEST_PART = 8
 class Orbax(Format):
     """An Orbax checkpoint of any version: one tree, or a CheckpointManager's step, which opens by item.
 
-    It is written as plain zarr2. A step is N/default/, where CheckpointManager finds it; with prefix=checkpoint_, or in
-    a run that Flax has written, it is what Flax's restore_checkpoint finds.
+    It is written in OCDBT, with large arrays in chunks, in data files of at most shard=SIZE (1GB). ocdbt=false writes
+    a plain zarr directory for each array, which is the default in a run without OCDBT.
+    A step is N/default/, where CheckpointManager finds it; with prefix=checkpoint_, or in a run that Flax has written,
+    it is what Flax's restore_checkpoint finds.
 
     Example: ckport convert model.msgpack run/ --to 'orbax step=100 keep=2'
     """
@@ -55,17 +60,43 @@ class Orbax(Format):
     def files(self, source: Location) -> list[Location]:
         return list(dict.fromkeys(Saved(source).files()))
 
-    def prepare(self, ckpt: Checkpoint, target: Location, *, step: int | float | None = None) -> Checkpoint:
-        check_tree(ckpt)
-        if _is_managed(target, step) and (not isinstance(step, int) or step < 0):
+    def prepare(
+        self,
+        ckpt: Checkpoint,
+        target: Location,
+        *,
+        step: int | float | None = None,
+        ocdbt: bool | None = None,
+        shard: Size | None = None,
+    ) -> Checkpoint:
+        if shard is not None and ocdbt is False:
+            raise Error("plain zarr has a file for each array, whatever its size", remedy="Leave out shard= or ocdbt=.")
+        form = step_form(target, step)
+        if form.has_items and (not isinstance(step, int) or step < 0):
             raise Error(
                 f"a CheckpointManager finds only whole steps from 0 up, not {step}",
-                remedy=f"Pass another with step=, or write a Flax run with prefix={_FLAX_PREFIX}.",
+                remedy=f"Pass another with step=, or write a Flax run with prefix={FLAX_PREFIX}.",
             )
+        is_ocdbt = _is_ocdbt(form, ocdbt, shard)
+        if ocdbt is None and not is_ocdbt:
+            asking = argument("dst_format", "orbax ocdbt=true")
+            note(f"The step is plain zarr, since the run's latest is not in OCDBT either. {asking} changes that.")
+        check_tree(ckpt, ocdbt=is_ocdbt)
         return ckpt
 
-    def write(self, ckpt: Checkpoint, target: Location, *, step: int | float | None = None) -> Location:
-        return write_checkpoint(ckpt, target, as_step=_is_managed(target.destination, step))
+    def write(
+        self,
+        ckpt: Checkpoint,
+        target: Location,
+        *,
+        step: int | float | None = None,
+        ocdbt: bool | None = None,
+        shard: Size | None = None,
+        compress: Literal["none", "zstd"] = "none",
+    ) -> Location:
+        form = step_form(target.destination, step)
+        encoding = Encoding(ocdbt=_is_ocdbt(form, ocdbt, shard), zstd=compress == "zstd", file_size=shard)
+        return write_checkpoint(ckpt, target, encoding, as_step=form.has_items)
 
     def read_back(self, ckpt: Checkpoint, target: Location) -> Checkpoint:
         found = self.read(target)
@@ -73,15 +104,5 @@ class Orbax(Format):
         return found.replace({**found, **emptied}) if emptied else found
 
 
-def _is_managed(target: Location, step: int | float | None) -> bool:
-    """Whether a step holds items, as a manager's does, or is itself the tree, as Flax's is. Its neighbours decide."""
-    if step is None:
-        return False
-    number = r"-?\d+(\.\d+)?(e[-+]?\d+)?"
-    prefix = re.sub(f"{number}$", "", target.name)
-    for name in target.parent.names():
-        if re.fullmatch(re.escape(prefix) + number, name):
-            other = target.parent / name
-            if other.is_file() or is_checkpoint(other):
-                return other.is_dir() and not is_tree(other)
-    return prefix != _FLAX_PREFIX
+def _is_ocdbt(form: StepForm, asked: bool | None, shard: int | None) -> bool:
+    return (form.ocdbt or shard is not None) if asked is None else asked

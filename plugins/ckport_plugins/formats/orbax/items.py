@@ -27,7 +27,9 @@ TOP_FILES = (
     *("_sharding", "_strings.json"),
 )
 #: The files of an OCDBT store and Orbax's notes on arrays, from the tree's directory.
-_STORE_FILE = re.compile(r"(ocdbt\.process_\w+/)?(manifest\.\w+|d/[0-9a-f]{32})|array_metadatas/process_\d+")
+_STORE_FILE = re.compile(
+    r"(ocdbt\.process_\w+/)?(manifest\.\w+|(d|ocdbt_data|ocdbt_meta)/[0-9a-f]{32})|array_metadatas/process_\d+"
+)
 #: The files of an array, from its own directory.
 ARRAY_FILE = re.compile(r"\.zarray|zarr\.json|(c|\d+)([./]\d+)*")
 _NUMBERED = re.compile(r"(.*[_-])?\d+(\.\d+)?(e-?\d+)?")

@@ -15,8 +15,10 @@ from ..crc32c import crc32c
 from ..json_file import decode_text
 from .codecs import unzstd
 
-MANIFEST = "manifest.ocdbt"
-_MANIFEST_MAGIC, _NODE_MAGIC = b"\x0c\xdb\x3a\x2a", b"\x0c\xdb\x20\xde"
+MANIFEST, DATA = "manifest.ocdbt", "d"
+MANIFEST_MAGIC, NODE_MAGIC = b"\x0c\xdb\x3a\x2a", b"\x0c\xdb\x20\xde"
+#: What stands for a store's random UUID in the manifests that ckport writes, with the version of their layout.
+OWN_ID = b"ckport ocdbt v1\0"
 _VERSION = 0
 _NO_ROOT = (1 << 64) - 1
 
@@ -30,10 +32,10 @@ class UnknownVersion(Exception):
 
 def read_index(directory: Location) -> dict[bytes, Value]:
     """Every key of the newest version. No data file is opened, other than those that hold the index."""
-    body = _Body(directory / MANIFEST, _MANIFEST_MAGIC)
+    body = _Body(directory / MANIFEST, MANIFEST_MAGIC)
     if body.config_is_numbered():
         numbered = [name for name in directory.names() if re.fullmatch(r"manifest\.[0-9a-f]{16}", name)]
-        body = _Body(directory / max(numbered, default="manifest.0000000000000001"), _MANIFEST_MAGIC)
+        body = _Body(directory / max(numbered, default="manifest.0000000000000001"), MANIFEST_MAGIC)
         body.config_is_numbered()
     files = body.files(directory, "")
     count = body.count()
@@ -45,7 +47,7 @@ def read_index(directory: Location) -> dict[bytes, Value]:
         pending = [(roots[-1], offsets[-1], lengths[-1], b"", heights[-1])]
         while pending:
             (base, file), offset, length, prefix, height = pending.pop()
-            node = _Body(file, _NODE_MAGIC, offset, offset + length)
+            node = _Body(file, NODE_MAGIC, offset, offset + length)
             if node.take(1)[0] != height or (file, offset) in seen:
                 raise Damaged(f"the index in {file} is not a tree")
             seen.add((file, offset))
@@ -62,6 +64,17 @@ def value_data(value: Value) -> Data:
         return Data.of(value)
     file, offset, length = value
     return _range(file, offset, offset + length)
+
+
+def adjacent_data(values: list[Value | None], length: int) -> Data | None:
+    """Values of one length as a single range, if they follow each other in a file."""
+    if not isinstance(first := values[0], tuple):
+        return None
+    file, start, _ = first
+    for number, value in enumerate(values):
+        if value != (file, start + number * length, length):
+            return None
+    return _range(file, start, start + len(values) * length)
 
 
 def _range(file: Location, start: int, stop: int | None) -> Data:

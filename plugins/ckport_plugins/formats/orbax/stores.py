@@ -1,8 +1,7 @@
 """Where a tree's arrays lie, by key: in plain files, in OCDBT, or in the OCDBT of each process that saved."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 
 from ckport import Damaged, Data, Location
 
@@ -11,44 +10,64 @@ from . import fallback, ocdbt
 PROCESS = re.compile(r"ocdbt\.process_\w+")
 
 
-@dataclass(frozen=True)
 class Store:
-    directory: Location
-    get: Callable[[str], Data | None]
+    """Plain files."""
+
     #: Whether a checksummed index proves that a key which is absent was never written.
-    is_complete: bool = False
-    has_plain_files: bool = False
+    is_complete = False
+    #: Whether every save gives its files the same names, so that one which is found later might belong to another.
+    reuses_names = True
+
+    def __init__(self, directory: Location) -> None:
+        self.directory = directory
 
     def name(self, key: str) -> str:
         return f"{self.directory}/{key}"
 
-
-def open_store(directory: Location) -> Store:
-    if (directory / ocdbt.MANIFEST).is_file():
-        return Store(directory, _lookup([directory]), is_complete=True)
-    # The root's manifest is written last, and only merges those of the processes.
-    if processes := [directory / name for name in directory.names() if PROCESS.fullmatch(name)]:
-        return Store(directory, _lookup(processes))
-
-    def file(key: str) -> Data | None:
+    def get(self, key: str) -> Data | None:
         try:
-            return (directory / key).data()
+            return (self.directory / key).data()
         except Damaged:
             return None
 
-    return Store(directory, file, has_plain_files=True)
+    def get_adjacent(self, keys: Iterable[str], size: int) -> Data | None:
+        """Values of `size` bytes each as one range of a file, if they are one."""
+        return None
 
 
-def _lookup(databases: list[Location]) -> Callable[[str], Data | None]:
-    try:
-        index = ocdbt.read_index(databases[0])
-        for other in databases[1:]:
-            index.update(ocdbt.read_index(other))
-    except ocdbt.UnknownVersion:
-        return fallback.ocdbt_lookup(databases)
+class _Indexed(Store):
+    """One OCDBT store, or those of several processes together."""
 
-    def get(key: str) -> Data | None:
-        value = index.get(key.encode())
+    def __init__(self, directory: Location, databases: list[Location]) -> None:
+        super().__init__(directory)
+        self.is_complete = databases == [directory]
+        self.reuses_names = ocdbt.OWN_ID in (databases[0] / ocdbt.MANIFEST).head
+        self._fallback: Callable[[str], Data | None] | None = None
+        try:
+            self._index = ocdbt.read_index(databases[0])
+            for other in databases[1:]:
+                self._index.update(ocdbt.read_index(other))
+        except ocdbt.UnknownVersion:
+            self._index, self._fallback = {}, fallback.ocdbt_lookup(databases)
+
+    def get(self, key: str) -> Data | None:
+        if self._fallback is not None:
+            return self._fallback(key)
+        value = self._index.get(key.encode())
         return None if value is None else ocdbt.value_data(value)
 
-    return get
+    def get_adjacent(self, keys: Iterable[str], size: int) -> Data | None:
+        return ocdbt.adjacent_data([self._index.get(key.encode()) for key in keys], size)
+
+
+def open_store(directory: Location, *, is_ocdbt: bool) -> Store:
+    """`is_ocdbt` is what the tree says of itself, which older ones do not."""
+    if (directory / ocdbt.MANIFEST).is_file():
+        return _Indexed(directory, [directory])
+    # The root's manifest is written last, and only merges those of the processes.
+    names = directory.names()
+    if processes := [directory / name for name in names if PROCESS.fullmatch(name)]:
+        return _Indexed(directory, processes)
+    if is_ocdbt and ocdbt.DATA in names:
+        raise Damaged(f"the file {directory / ocdbt.MANIFEST} is missing")
+    return Store(directory)

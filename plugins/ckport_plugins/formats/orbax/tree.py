@@ -173,7 +173,8 @@ class Tree:
     @cached_property
     def _arrays(self) -> Arrays:
         every_chunk = bool(self._settings.get("store_array_data_equal_to_fill_value"))
-        return Arrays(open_store(self._directory), every_chunk=every_chunk)
+        store = open_store(self._directory, is_ocdbt=bool(self._settings.get("use_ocdbt")))
+        return Arrays(store, every_chunk=every_chunk)
 
     @cached_property
     def _aggregate(self) -> Any:

@@ -18,6 +18,7 @@ from ckport import Damaged, Data, Error, Tensor, check_limit, dtypes, limit, not
 from ..crc32c import crc32c
 from ..json_file import parse_json
 from . import fallback
+from .chunking import Shape
 from .codecs import DECOMPRESSORS
 from .stores import Store
 
@@ -26,8 +27,6 @@ _LITTLE = ({"name": "bytes", "configuration": {"endian": "little"}}, {"name": "b
 _PLAIN_TABLES = [[layout, {"name": "crc32c"}] for layout in _LITTLE]
 _ABSENT = (1 << 64) - 1
 _BLOCK = 1 << 16
-
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -59,6 +58,17 @@ class _Array:
         return self.size(self.chunk)
 
     @cached_property
+    def is_stored_as_it_is(self) -> bool:
+        """Whether its chunks, one after another, are its bytes in C order, with any padding at the end."""
+        if self.compression != "" or self.inner is not None or not self.nbytes:
+            return False
+        cut = [axis for axis, size in enumerate(self.shape) if self.chunk[axis] != size]
+        if not cut:
+            return True
+        is_padded_once = self.shape[cut[-1]] % self.chunk[cut[-1]] == 0 or math.prod(self.shape[: cut[-1]]) == 1
+        return math.prod(self.chunk[: cut[-1]]) == 1 and is_padded_once
+
+    @cached_property
     def keys(self) -> list[str]:
         """Of every chunk, in C order."""
         counts = _counts(self.shape, self.chunk)
@@ -85,14 +95,20 @@ class Arrays:
         text = found.read()
         if (array := self._parsed.get(text)) is None:
             array = self._parsed[text] = _parse(text, self._store.name(f"{name}/{file}"))
-        chunks = None
-        if self._store.has_plain_files:
-            # Their names are the same in every save, so a file that is found later might belong to another.
-            try:
-                chunks = self._find_chunks(name, array)
-            except Error as error:  # only reading this tensor fails; the others can still be listed and read
-                return Tensor(array.dtype, array.shape, Data.later(array.nbytes, partial(_fail, error)))
-        return Tensor(array.dtype, array.shape, Data.later(array.nbytes, partial(self._assemble, name, array, chunks)))
+        if self._store.reuses_names:
+            return Tensor(array.dtype, array.shape, self._find_now(name, array))
+        return Tensor(array.dtype, array.shape, Data.later(array.nbytes, partial(self._assemble, name, array, None)))
+
+    def _find_now(self, name: str, array: _Array) -> Data:
+        """Opens the array's files, so that replacing them later is an error."""
+        try:
+            if array.is_stored_as_it_is:
+                keys = [f"{name}/{key}" for key in array.keys]
+                if (whole := self._store.get_adjacent(keys, array.chunk_nbytes)) is not None:
+                    return whole if whole.size == array.nbytes else whole.slice(0, array.nbytes)
+            return Data.later(array.nbytes, partial(self._assemble, name, array, self._find_chunks(name, array)))
+        except Error as error:  # only reading this tensor fails; the others can still be listed and read
+            return Data.later(array.nbytes, partial(_fail, error))
 
     def _assemble(self, name: str, array: _Array, found: list[Data | None] | None) -> Data:
         if not array.nbytes:
