@@ -33,6 +33,7 @@ def convert(
     strict: bool = False,
     dry_run: bool = False,
     memory: int | str | None = None,
+    scheduler: str | None = None,
     registry: Registry | None = None,
 ) -> Report:
     """Write the checkpoint at `src` to `dst`, whole or not at all, with every tensor's bits kept.
@@ -40,6 +41,7 @@ def convert(
     The formats and each transform are specs, such as "safetensors shard=5GB"; a transform may also be a function.
     `step` is a number, "latest", "best" or "all". The result must fit `like`, a checkpoint or a live tree.
     `strict` refuses what would otherwise be reported as a loss. `memory`, such as "1GB", trades memory for speed.
+    `scheduler` is the address of a Dask scheduler, whose workers then write the result's files.
     """
     from ._engine.conversion import Conversion
 
@@ -54,7 +56,7 @@ def convert(
         registry=registry,
         memory=memory,
     ) as conversion:
-        return conversion.run(overwrite=overwrite, verify=verify, strict=strict, dry_run=dry_run)
+        return conversion.run(overwrite=overwrite, verify=verify, strict=strict, dry_run=dry_run, scheduler=scheduler)
 
 
 def open(

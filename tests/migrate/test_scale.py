@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from cluster import running_cluster
 from support import snapshot
 
 #: A transform whose tensors, as they are written, let the test act on the process that writes them.
@@ -110,20 +111,9 @@ def test_two_runs_at_once_leave_the_lock_of_one(twins):
 
 
 def test_a_dask_cluster_outlives_a_worker_that_is_killed(twins, tmp_path):
-    distributed = pytest.importorskip("distributed")
     archive, serial = twins
     (tmp_path / "order").write_text("die")
-    # Without a nanny, which would start the killed worker again.
-    with distributed.LocalCluster(n_workers=0, host="127.0.0.1", protocol="tcp", dashboard_address=None) as cluster:
-        words = ["--no-nanny", "--no-dashboard", "--nthreads=1", "--host=127.0.0.1", f"--local-directory={tmp_path}"]
-        command = [sys.executable, "-m", "distributed.cli.dask_worker", cluster.scheduler_address, *words]
-        workers = [subprocess.Popen(command, stderr=subprocess.DEVNULL) for _ in range(2)]
-        try:
-            wait_for(lambda: len(cluster.scheduler.workers) == 2)
-            assert len(archive.migrate("--scheduler", cluster.scheduler_address)) == 13
-            assert {worker.poll() for worker in workers} == {None, -signal.SIGKILL}
-        finally:
-            for worker in workers:
-                worker.kill()
-                worker.wait()
+    with running_cluster(tmp_path) as cluster:
+        assert len(archive.migrate("--scheduler", cluster.address)) == 13
+        assert {worker.poll() for worker in cluster.workers} == {None, -signal.SIGKILL}
     assert snapshot(archive.root) == serial

@@ -153,6 +153,7 @@ class Conversion:
         strict: bool = False,
         dry_run: bool = False,
         sync: bool = False,
+        scheduler: str | None = None,
         progress: Progress = show_no_progress,
     ) -> Report:
         """Write the result. `sync` makes it survive a power cut even if it replaces nothing.
@@ -160,7 +161,13 @@ class Conversion:
         `progress(phase, total)` returns a function, which is told each count of bytes that is done.
         """
         policy = Policy(
-            overwrite=overwrite, verify=verify, strict=strict, dry_run=dry_run, sync=sync, progress=progress
+            overwrite=overwrite,
+            verify=verify,
+            strict=strict,
+            dry_run=dry_run,
+            sync=sync,
+            cluster=scheduler,
+            progress=progress,
         )
         if self._request.step == "all":
             from .writing.every_step import convert_every_step

@@ -47,6 +47,8 @@ def encode(value: Any) -> dict[str, Any]:
         case list() | tuple():
             return {"list" if isinstance(value, list) else "tuple": [encode(item) for item in value]}
         case Mapping():
+            if not {str, int}.issuperset(map(type, value)):
+                raise Error("its metadata has a key that is neither text nor an integer.")
             return {"dict": [[key, encode(item)] for key, item in value.items()]}
     if not isinstance(value, VALUES):
         raise Error(f"its metadata holds a {type(value).__name__}, which is no plain value, tensor or container.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Self
 
 from zlib_ng.zlib_ng import crc32
@@ -13,6 +13,7 @@ from .._ir.checksums import RangeChecksums
 from .._ir.data import CHUNK, Bytes, Data, discard
 from .._ir.errors import Error
 from .._ir.tensor import Tensor, blaming
+from .compression import Compressing
 from .scheduler import SMALL, Scheduler
 
 #: Is told each count of bytes that is done.
@@ -48,10 +49,19 @@ class Checksums:
 
         with blaming(tensor):
             crc = self.scheduler.data(tensor).pour(start, stop, passing)
+        self.add(tensor, start, stop, crc)
+
+    def add(self, tensor: Tensor, start: int, stop: int, crc: int) -> None:
         self._ranges.setdefault(tensor, RangeChecksums(tensor.nbytes)).add(start, stop, crc)
 
-    def start(self, tensor: Tensor) -> None:
-        """Begin to read a tensor only for its checksum."""
+    def measure(self, tensors: Collection[Tensor]) -> None:
+        """Read tensors only for their checksums."""
+        self.scheduler.add(tensors)
+        for tensor in tensors:
+            self._start(tensor)
+        self.scheduler.finish()
+
+    def _start(self, tensor: Tensor) -> None:
         if tensor.nbytes < SMALL:
             self.read(tensor)
             return
@@ -71,8 +81,9 @@ class Checksums:
 class Output:
     """A file being written. Use it in a `with` block; large tensors may still be streaming when the block ends."""
 
-    def __init__(self, sink: StoreWriter, checksums: Checksums) -> None:
-        self._sink, self._checksums, self._scheduler = sink, checksums, checksums.scheduler
+    def __init__(self, sink: StoreWriter, checksums: Checksums, compress: str | None = None) -> None:
+        self._sink = Compressing(sink, compress) if compress else sink
+        self._checksums, self._scheduler = checksums, checksums.scheduler
         self._lock = threading.Lock()
         self._buffer, self._offset = bytearray(), 0
         self._is_parallel = False  # some of it is, or was, being copied by other threads

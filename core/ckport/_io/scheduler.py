@@ -40,6 +40,7 @@ class Scheduler:
     """Leaving its `with` block waits for the jobs and checks the checksums, or else cancels them after an error."""
 
     def __init__(self, tensors: Iterable[Tensor] = (), memory: int = MEMORY) -> None:
+        self.memory = memory
         self._plan = Plan(memory // (_THREADS * _TILES_PER_THREAD))
         self._remote_tile = max(self._plan.tile // _REMOTE_TILE_SHARE, CHUNK)
         self._extents, self._ahead = Extents(), read_ahead(memory)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat as modes
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import reduce
 from operator import and_
@@ -14,7 +14,7 @@ from typing import Self
 from .._contract.stores import Store, StoreWriter
 from .._ir.errors import Error
 from .._ir.notes import note
-from .compression import Compressing
+from .._ir.tensor import Tensor
 from .draft import Draft
 from .location import Location
 from .output import Advance, Checksums, Output, ignore_progress
@@ -67,6 +67,12 @@ class Staging(Draft):
                     self._sweep(stage)
             yield
 
+    def fill(self, tensors: Iterable[Tensor], write: Callable[[Draft], None]) -> None:
+        """Run a writer of these tensors, and wait until its files are complete."""
+        self._scheduler.add(tensors)
+        write(self)
+        self._scheduler.finish()
+
     def take_over(self, other: Staging) -> None:
         """Move the files of another result for the same directory here, so that both are published in one swap."""
         for name in other.created.names:
@@ -111,7 +117,7 @@ class Staging(Draft):
 
     def _open(self, name: str, compress: str | None) -> Output:
         self._sinks.append(sink := self.store.upload(f"{self._root}/{name}", self._scheduler.in_background))
-        return Output(Compressing(sink, compress) if compress else sink, self.checksums)
+        return Output(sink, self.checksums, compress)
 
     def _entries(self, outgoing: set[str]) -> list[str]:
         """What must be moved, in order. On a disk, a new directory counts as one entry."""

@@ -177,15 +177,26 @@ class Data:
     def __deepcopy__(self, memo: dict[int, Any]) -> Data:
         return self.with_inputs([copy.deepcopy(each, memo) for each in self.inputs()])
 
+    def recipe(self) -> tuple[Any, ...] | None:
+        """A function and its arguments that make the same in another process; None if only the bytes themselves do."""
+        return None
+
+    def function(self) -> object:
+        """The plugin's or the user's code in its `recipe`, if there is any."""
+        return None
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Buffer, (self.read(),)  # right for any kind; most have a recipe that is smaller
+        recipe, function = self.recipe(), self.function()
+        if recipe is None or (function is not None and not _can_pickle(function)):
+            return Buffer, (self.read(),)
+        return recipe
 
 
 def discard(chunk: Bytes) -> None:
     """A sink for bytes that are read only for their checksum."""
 
 
-def can_pickle(function: object) -> bool:
+def _can_pickle(function: object) -> bool:
     import pickle
 
     try:
@@ -252,9 +263,9 @@ class Range(Data):
         if self.offset + stop > self.file.reach:
             self.file.reach = self.offset + stop
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def recipe(self) -> tuple[Any, ...] | None:
         if isinstance(self.file, spool.Spool):  # it has no name by which another process could open it
-            return super().__reduce__()
+            return None
         return Range, (self.file, self.offset, self.size)
 
 
@@ -297,7 +308,7 @@ class Slice(Data):
     def _part(self, start: int, stop: int) -> Data:
         return Slice(self.whole, self.offset + start, stop - start)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def recipe(self) -> tuple[Any, ...]:
         return Slice, (self.whole, self.offset, self.size)
 
 
@@ -335,7 +346,7 @@ class Joined(Data):
     def _part(self, start: int, stop: int) -> Data:
         return Data.join(part.slice(low, high) for part, low, high in self._overlaps(start, stop))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def recipe(self) -> tuple[Any, ...]:
         return Joined, (self.parts,)
 
 
@@ -373,7 +384,7 @@ class Later(Data):
     def __deepcopy__(self, memo: dict[int, Any]) -> Data:
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def recipe(self) -> tuple[Any, ...]:
         return Data.join, ([self.found()],)
 
 
@@ -419,8 +430,11 @@ class Stream(Data):
             raise Damaged(f"it is cut short: {self.size - left:,} bytes are there, of {self.size:,}")
         yield last
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return (Stream, (self.size, self._make)) if can_pickle(self._make) else super().__reduce__()
+    def recipe(self) -> tuple[Any, ...]:
+        return Stream, (self.size, self._make)
+
+    def function(self) -> object:
+        return self._make
 
 
 class Checked(Data):
@@ -495,7 +509,7 @@ class Checked(Data):
             raise Damaged(f"{self._what} does not match its checksum")
         self._is_sound = self._is_sound or crc is not None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def recipe(self) -> tuple[Any, ...]:
         return Checked, (self._inner, self._expected, self._what, self._seed)
 
 

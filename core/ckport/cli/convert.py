@@ -24,6 +24,7 @@ class ConvertCommand(Command):
         add("--strict", action="store_true", help="refuse to lose or change anything")
         add("--no-verify", action="store_true", help="do not read the result back")
         add("--memory", metavar="SIZE", help="the memory to stay under, by default 256MB; more can be faster")
+        add("--scheduler", metavar="ADDRESS", help="have this Dask scheduler's workers write the result's files")
 
     def run(self, arguments: Namespace) -> int:
         conversion = Conversion(
@@ -44,6 +45,7 @@ class ConvertCommand(Command):
                 verify=not arguments.no_verify,
                 strict=arguments.strict,
                 dry_run=arguments.dry_run,
+                scheduler=arguments.scheduler,
                 progress=progress,
             )
         for text in report.notes:

@@ -14,11 +14,7 @@ def verify(written: Checkpoint, found: Checkpoint, holds: Holds, checksums: Chec
     """Raise `Error` unless the paths, values, dtypes, shapes and the CRC-32 of every tensor are the same."""
     pairs = _paired_tensors(written, found, holds)
     with naming_tensors(found), naming_tensors(written):
-        read_back = dict.fromkeys(other for _, other in pairs.values())
-        checksums.scheduler.add(read_back)
-        for tensor in read_back:
-            checksums.start(tensor)
-        checksums.scheduler.finish()
+        checksums.measure(dict.fromkeys(other for _, other in pairs.values()))
         for path, (tensor, other) in pairs.items():
             if checksums[tensor] != checksums[other]:
                 raise _mismatch(f"{quote_path(path)} has other bytes")

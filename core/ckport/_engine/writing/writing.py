@@ -37,6 +37,7 @@ class Policy:
     strict: bool = False
     dry_run: bool = False
     sync: bool = False  # even when nothing is replaced
+    cluster: str | None = None  # the address of a Dask scheduler
     progress: Progress = show_no_progress
 
 
@@ -90,13 +91,10 @@ def write(plan: Plan, policy: Policy, prune: list[Step]) -> Changes:
 @contextmanager
 def staged(plan: Plan, policy: Policy) -> Iterator[Staging]:
     """The result, written and verified where no reader sees it yet."""
-    native, writer, scheduler = plan.native, plan.placement.writer, Scheduler(memory=plan.operation.memory)
-    advance = policy.progress("Writing", plan.nbytes)
-    with plan.explaining(), Staging(plan.placement.target, scheduler, advance) as staging:
+    native, writer = plan.native, plan.placement.writer
+    with plan.explaining(), _staging(plan, policy) as staging:
         with naming_tensors(plan.prepared):
-            scheduler.add(native.tensors.values())
-            plan.run_writer(staging)
-            scheduler.finish()
+            staging.fill(native.tensors.values(), plan.run_writer)
         if not staging.created.names:
             raise Error(f"{writer} created no file.")
         if left := [name for name in native.metadata.companions if not _is_carried(name, staging)]:
@@ -108,6 +106,15 @@ def staged(plan: Plan, policy: Policy) -> Iterator[Staging]:
         _refuse_losses(plan, policy)  # a tensor may have told of one as it streamed
         plan.operation.check_unchanged()
         yield staging
+
+
+def _staging(plan: Plan, policy: Policy) -> Staging:
+    scheduler, advance = Scheduler(memory=plan.operation.memory), policy.progress("Writing", plan.nbytes)
+    if policy.cluster is None:
+        return Staging(plan.placement.target, scheduler, advance)
+    from ..._io.cluster.staging import ClusterStaging
+
+    return ClusterStaging(plan.placement.target, scheduler, advance, policy.cluster)
 
 
 def _is_carried(companion: str, staging: Staging) -> bool:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .. import dtypes
-from ..data import CHUNK, Access, Bytes, Cursor, Data, Planner, Stream, can_pickle
+from ..data import CHUNK, Access, Bytes, Cursor, Data, Planner, Stream
 from ..errors import Bug, Error
 from .pieces import Shape
 
@@ -60,9 +60,11 @@ class Elementwise(Data):
         inputs = zip(self._sources, self.widths, strict=True)
         return self.with_inputs([source.slice(first * width, end * width) for source, width in inputs])
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        recipe = self._function, list(self._sources), self.widths, self.width
-        return (Elementwise, recipe) if can_pickle(self._function) else super().__reduce__()
+    def recipe(self) -> tuple[Any, ...]:
+        return Elementwise, (self._function, list(self._sources), self.widths, self.width)
+
+    def function(self) -> object:
+        return self._function
 
 
 def shared_cuts(sources: Sequence[Data], widths: Sequence[int]) -> list[int] | None:
@@ -86,9 +88,9 @@ class Whole(Stream):
     def access(self) -> Access:
         return Access.WHOLE
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def recipe(self) -> tuple[Any, ...]:
         assert isinstance(self._make, partial)
-        return (Whole, (self.size, *self._make.args)) if can_pickle(self._make) else Data.__reduce__(self)
+        return Whole, (self.size, *self._make.args)
 
 
 def _computed_chunks(compute: Callable[[], NDArray[Any]]) -> Iterator[bytes]:

@@ -93,7 +93,7 @@ class Gather(Data):
             yield from in_chunks(out.reshape(-1).view("u1").data[max(start - at, 0) : stop - at])
             at += out.nbytes
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def recipe(self) -> tuple[Any, ...]:
         return Gather, (self.shape, self.width, list(self.pieces))
 
 

@@ -112,7 +112,9 @@ class _Sealed:
         self._task = task
 
     def perform(self) -> Outcome:
-        return perform(self._task)
+        import distributed
+
+        return perform(self._task, distributed.get_worker().scheduler.address)
 
 
 def _died(task: Task, how: str) -> Outcome:

@@ -30,10 +30,13 @@ class Task:
     force: bool = False
 
 
-def perform(task: Task) -> Outcome:
-    """Never raises, short of an interruption: one bad checkpoint does not stop the rest."""
+def perform(task: Task, scheduler: str | None = None) -> Outcome:
+    """Never raises, short of an interruption: one bad checkpoint does not stop the rest.
+
+    On a worker, `scheduler` is its own. A result of several files is then spread over the other workers.
+    """
     try:
-        return _Work(task).run()
+        return _Work(task, scheduler).run()
     except Error as error:
         return task.job.outcome("failed", task.project.tidy(error))
     except Exception as error:
@@ -51,7 +54,8 @@ class _Survey:
 
 
 class _Work:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, scheduler: str | None) -> None:
+        self._scheduler = scheduler
         self._task, self._job, self._project = task, task.job, task.project
         job, migration, project = task.job, task.job.migration, task.project
         self._src = project.locate(job.src, migration.src_options)
@@ -179,7 +183,11 @@ class _Work:
         overwrite = task.force or not outputs.same.keys().isdisjoint(names or outputs.same)
         try:
             return conversion.run(
-                overwrite=overwrite, strict=self._job.migration.strict, dry_run=task.dry_run, sync=True
+                overwrite=overwrite,
+                strict=self._job.migration.strict,
+                dry_run=task.dry_run,
+                sync=True,
+                scheduler=self._scheduler,
             )
         except Error:
             if not there and conversion.existing() and self._adopts(conversion):  # another run was quicker
@@ -211,7 +219,10 @@ class _Work:
         return {self._project.name(file): file for file in files}
 
     def _fingerprints(self, files: Iterable[Location]) -> dict[str, Fingerprint]:
-        taken = {name: self._project.fingerprints.take(file) for name, file in self._named(files).items()}
+        named, fingerprints = self._named(files), self._project.fingerprints
+        if self._scheduler is not None and len(named) > 1:
+            fingerprints.take_on_workers(named.values())
+        taken = {name: fingerprints.take(file) for name, file in named.items()}
         return {name: found for name, found in taken.items() if found is not None}
 
 
