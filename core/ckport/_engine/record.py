@@ -8,8 +8,10 @@ format, and a node of `tree` is one of
     [KIND, KEY, NODE, KEY, NODE…]   a container, with KIND an index into `kinds`
     {"tie": N, "stored": BOOL}      the same tensor as the Nth `0`; `stored` if the file holds a copy here too
     a plain value, as `values` writes it
+    a large container of plain values, as `packing` writes it
 
-Two keys are optional, and the first release ignores them: `properties` is that metadata as one typed value, and
+Three keys are optional, and the first release ignores them. `properties` is that metadata as one typed value. `whole`
+lists the paths of large containers of plain values that are taken from the file as they are, whatever their node.
 `extras` has each kind's `extra` that is not text, by the kind's index. One that is made of (name, value) pairs stands
 in `kinds` as the text of a JSON object, which the first release understands, and in `extras` only as "pairs".
 """
@@ -17,19 +19,23 @@ in `kinds` as the text of a JSON object, which the first release understands, an
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from .._ir import dtypes
 from .._ir.checkpoint import Checkpoint, Metadata
 from .._ir.data import Bytes
 from .._ir.errors import Error
+from .._ir.folds import Fold, unfolded
 from .._ir.limits import check_limit, limit
 from .._ir.notes import argument, note
-from .._ir.paths import Path, untyped
+from .._ir.paths import Path, quote_path, untyped
 from .._ir.recipes.computing import Elementwise
 from .._ir.tensor import Tensor
+from .._ir.text import some
 from .._ir.tree import Empty, Kind, Node
-from . import values
+from . import packing, values
 from .values import Misfit
 
 VERSION = 1
@@ -48,33 +54,7 @@ def make(tree: Checkpoint | None, absent: set[Path], sep: str | None, metadata: 
     if metadata.properties:
         record["properties"] = values.encode(metadata.properties)
     if tree is not None:
-        kinds: dict[Kind, int] = {}
-        holders: dict[Tensor, Path] = {}
-        numbers: dict[Path, int] = {}
-        ties: list[tuple[dict[str, Any], Tensor]] = []
-
-        def encode(value: Any, path: Path) -> Any:
-            if type(value) is Node:
-                node: list[Any] = [kinds.setdefault(value.kind, len(kinds))]
-                for key, child in value.items():
-                    node += key, encode(child, (*path, key))
-                return node
-            if type(value) is Tensor and (path in absent or holders.setdefault(value, path) != path):
-                ties.append(({"tie": None, "stored": path not in absent}, value))
-                return ties[-1][0]
-            if path in absent:
-                return values.encode(value)
-            numbers[path] = len(numbers)
-            return 0
-
-        record["tree"] = encode(tree.to_nodes(), ())
-        for tie, tensor in ties:
-            tie["tie"] = numbers[holders[tensor]]
-        written = [values.encode_extra(kind.extra) for kind in kinds]
-        record["kinds"] = [[kind.base, kind.name, kind.fields, written[at][0]] for kind, at in kinds.items()]
-        if extras := {index: typed for index, (_, typed) in enumerate(written) if typed is not None}:
-            record["extras"] = extras
-        record["sep"] = sep
+        record |= _Recording(absent).run(tree) | {"sep": sep}
     if not record:
         return None
     text = json.dumps({"version": VERSION, **record}, separators=(",", ":"))
@@ -82,12 +62,72 @@ def make(tree: Checkpoint | None, absent: set[Path], sep: str | None, metadata: 
     return text
 
 
+class _Recording:
+    def __init__(self, absent: set[Path]) -> None:
+        self._absent = absent
+        self._kinds: dict[Kind, int] = {}
+        self._holders: dict[Tensor, Path] = {}
+        self._numbers: dict[Path, int] = {}
+        self._ties: list[tuple[dict[str, Any], Tensor]] = []
+        self._packer = packing.Packer(self._number_of)
+        self._whole: list[Path] = []  # folds that the file holds
+        self._too_large: list[Path] = []
+
+    def run(self, tree: Checkpoint) -> dict[str, Any]:
+        record = {"tree": self._encode(tree.folded_nodes(), ())}
+        for tie, tensor in self._ties:
+            tie["tie"] = self._numbers[self._holders[tensor]]
+        written = [values.encode_extra(kind.extra) for kind in self._kinds]
+        record["kinds"] = [[kind.base, kind.name, kind.fields, written[at][0]] for kind, at in self._kinds.items()]
+        if extras := {index: typed for index, (_, typed) in enumerate(written) if typed is not None}:
+            record["extras"] = extras
+        if self._whole:
+            record["whole"] = self._whole
+        if self._too_large:
+            paths = some(map(quote_path, self._too_large))
+            note(f"Plain values were left out, because the structure record has no room for them: {paths}.", loss=True)
+        return record
+
+    def _number_of(self, kind: Kind) -> int:
+        return self._kinds.setdefault(kind, len(self._kinds))
+
+    def _encode(self, value: Any, path: Path) -> Any:
+        if type(value) is Node:
+            node: list[Any] = [self._number_of(value.kind)]
+            for key, child in value.items():
+                node += key, self._encode(child, (*path, key))
+            return node
+        if type(value) is Fold:
+            return self._encode_fold(value, path)
+        if type(value) is Tensor and (path in self._absent or self._holders.setdefault(value, path) != path):
+            self._ties.append(({"tie": None, "stored": path not in self._absent}, value))
+            return self._ties[-1][0]
+        if path in self._absent:
+            return values.encode(value)
+        self._numbers[path] = len(self._numbers)
+        return 0
+
+    def _encode_fold(self, fold: Fold, path: Path) -> Any:
+        if path in self._absent:
+            if (packed := self._packer.pack(fold)) is not None:
+                return packed
+            self._too_large.append(path)
+        elif path in self._incomplete or not fold.children:
+            return self._encode(fold.opened(), path)
+        else:
+            self._whole.append(path)
+        return packing.label(fold)
+
+    @cached_property
+    def _incomplete(self) -> set[Path]:
+        """The containers of which the file lacks a part."""
+        return {path[:depth] for path in self._absent for depth in range(len(path))}
+
+
 def restore(native: Checkpoint, source: str) -> Checkpoint:
     """The checkpoint that was written, from the file's own tree and its record. A misfit is ignored, with a note."""
     text, native = native.metadata.record or "", native.with_metadata(record=None)
-    check_limit(
-        "leaves", max(text.count("[") + text.count("{"), text.count(",") // 4), "leaves in its structure record"
-    )
+    check_limit("leaves", packing.weight(text), "leaves in its structure record")
     try:
         return _apply(_parse(text), native)
     except Misfit as why:
@@ -133,8 +173,9 @@ class _Restoring:
         if not isinstance(extras := record.get("extras", {}), dict):
             raise Misfit
         self._kinds = [_kind(each, extras.get(str(index))) for index, each in enumerate(record["kinds"])]
+        self._whole, self._unpacker = _paths(record.get("whole", [])), packing.Unpacker(self._kinds)
         # Only a reader that splits names at "/" gives a flat format paths of several parts.
-        self._unused = {self._key(path, "/"): path for path in native}
+        self._unused = {self._key(path, "/"): path for path, _ in self._single_leaves()}
         self._held: list[tuple[Node, Any]] = []
         self._ties: list[tuple[Node, Any, int, Any]] = []
         self._deepest = limit("depth")
@@ -153,6 +194,32 @@ class _Restoring:
             node[key] = holder[held]
         return Checkpoint.from_tree(top[ROOT], metadata=self._native.metadata)
 
+    def _single_leaves(self) -> Iterator[tuple[Path, Any]]:
+        """The file's leaves, without those that are taken from it as a whole container."""
+        names = set(map(untyped, self._whole))
+
+        def is_single(item: tuple[Path, Any]) -> bool:
+            return not any(untyped(item[0][:depth]) in names for depth in range(len(item[0]) + 1))
+
+        if not names:
+            return iter(self._native.items())
+        return filter(is_single, unfolded(filter(is_single, self._native.folded()[0].items())))
+
+    @cached_property
+    def _nodes(self) -> Any:
+        return self._native.folded_nodes()
+
+    def _take_whole(self, path: Path) -> Any:
+        found = self._nodes
+        for part in path:
+            if type(found) is Fold:
+                found = found.at((part,), found.at((str(part),), None))
+            else:
+                found = found.get(part, found.get(str(part))) if type(found) is Node else None
+        if type(found) not in (Node, Fold):
+            raise Misfit("the file has lost entries since")
+        return found
+
     def _key(self, path: Path, sep: str) -> object:
         return (untyped(path) or (ROOT,)) if self._sep is None else flat_name(path, sep)
 
@@ -165,7 +232,9 @@ class _Restoring:
         return self._native[found]
 
     def _decode(self, code: Any, path: Path, parent: Node, key: Any) -> None:
-        if code == 0:
+        if self._whole and path in self._whole:
+            parent[key] = self._take_whole(path)
+        elif code == 0:
             parent[key] = self._take(path)
             self._held.append((parent, key))
         elif type(code) is list:
@@ -181,8 +250,16 @@ class _Restoring:
         elif type(code) is dict and code.keys() >= {"tie", "stored"}:
             parent[key] = None
             self._ties.append((parent, key, code["tie"], self._take(path) if code["stored"] else None))
+        elif type(code) is dict and "forms" in code:
+            parent[key] = self._unpacker.unpack(code, self._deepest - len(path))
         else:
             parent[key] = values.decode_leaf(code)
+
+
+def _paths(listed: Any) -> set[Path]:
+    if type(listed) is not list or not all(type(path) is list and {*map(type, path)} <= {str, int} for path in listed):
+        raise Misfit
+    return set(map(tuple, listed))
 
 
 def _kind(described: Any, typed_extra: Any) -> Kind:

@@ -7,19 +7,26 @@ from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Va
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 from .data import Data
 from .errors import Error
+from .flattening import Flattener
+from .folds import Fold, unfolded
 from .matching import Matcher
 from .paths import Part, Path, Pattern, parse_path, path_text, quote_path, untyped
 from .tensor import Tensor
 from .text import some
-from .tree import DICT, LEAVES, Empty, Flattener, Kind, Leaf, Node
+from .tree import DICT, LEAVES, Empty, Kind, Leaf, Node
+from .views import Items, Values, View
 
 if TYPE_CHECKING:
     from .._io.location import Location
+
+_STORED = LEAVES | {Fold}
+_ABSENT = object()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,16 +59,18 @@ class Checkpoint(Mapping[Path, Leaf]):
     [{'rate': 0.5}, ()]
     """
 
+    # `_leaves` may hold a `Fold` for a whole container, and `_kinds` then has nothing at or beneath that path.
+
     def __init__(
         self, leaves: Mapping[Any, Leaf], *, kinds: Mapping[Path, Kind] | None = None, metadata: Metadata | None = None
     ) -> None:
-        self._leaves: dict[Path, Leaf] = dict(leaves) or {(): Empty()}
+        self._leaves: dict[Path, Any] = dict(leaves) or {(): Empty()}
         self.metadata = metadata or Metadata()
         self._release: Callable[[], None] | None = None
         for path in self._leaves:
             if type(path) is not tuple:
                 raise Error(f"a path is a tuple of str and int, not {path!r}.")
-        if not LEAVES.issuperset(map(type, self._leaves.values())):
+        if not _STORED.issuperset(map(type, self._leaves.values())):
             made: dict[int, Leaf] = {}  # one array at two paths is a tie
             for path, value in list(self._leaves.items()):
                 is_array = type(value).__name__ == "ndarray"
@@ -88,7 +97,7 @@ class Checkpoint(Mapping[Path, Leaf]):
     @classmethod
     def unchecked(
         cls,
-        leaves: dict[Path, Leaf],
+        leaves: dict[Path, Any],
         kinds: dict[Path, Kind],
         metadata: Metadata,
         release: Callable[[], None] | None = None,
@@ -98,31 +107,39 @@ class Checkpoint(Mapping[Path, Leaf]):
         vars(made).update(_leaves=leaves, _kinds=kinds, metadata=metadata, _release=release)
         return made
 
+    def folded(self) -> tuple[dict[Path, Any], dict[Path, Kind]]:
+        """For the core: the parts that `unchecked` takes, in which a `Fold` stands for all its leaves and kinds."""
+        return self._leaves, self._kinds
+
+    def folded_nodes(self) -> Any:
+        """For the core: `to_nodes`, with each `Fold` left as it is."""
+        return self._nodes((), unfolds=False)
+
     def to_nodes(self) -> Any:
         """The tree with a `Node` for each container, empty ones too, so that a writer sees their kinds."""
+        return self._nodes((), unfolds=True)
 
-        def build(path: Path) -> Any:
-            if path in self._leaves:
-                leaf = self._leaves[path]
-                return Node(leaf.kind) if type(leaf) is Empty else leaf
-            return Node(self._kinds.get(path, DICT), [(key, build((*path, key))) for key in self.children(path)])
-
-        return build(())
+    def _nodes(self, path: Path, unfolds: bool) -> Any:
+        if path not in self._leaves:
+            children = [(key, self._nodes((*path, key), unfolds)) for key in self.children(path)]
+            return Node(self._kinds.get(path, DICT), children)
+        leaf = self._leaves[path]
+        if type(leaf) is Fold and unfolds:
+            return leaf.to_nodes()
+        return Node(leaf.kind) if type(leaf) is Empty else leaf
 
     def to_tree(self, convert: Callable[[Tensor], Any] = lambda tensor: tensor) -> Any:
         """Nested dicts, lists, tuples and sets, with `convert` of each tensor. A named class becomes a dict."""
 
         def plain(value: Any) -> Any:
-            if type(value) is not Node:
-                return convert(value) if type(value) is Tensor else value
-            if value.kind.is_sequence:
-                items = [plain(child) for child in value.values()]
-                with suppress(TypeError):  # a set of arrays stays a list
-                    return {"list": list, "tuple": tuple, "set": set}[value.kind.base](items)
-                return items
-            return {key: plain(child) for key, child in value.items()}
+            if type(value) is Fold:
+                items = value.children if value.is_flat else map(plain, value.children)
+                return _plain_container(value.kind, value.parts, items)
+            if type(value) is Node:
+                return _plain_container(value.kind, value, map(plain, value.values()))
+            return convert(value) if type(value) is Tensor else value
 
-        return plain(self.to_nodes())
+        return plain(self.folded_nodes())
 
     # Looking
 
@@ -134,7 +151,33 @@ class Checkpoint(Mapping[Path, Leaf]):
     @property
     def kinds(self) -> Mapping[Path, Kind]:
         """The kind of each container that is neither empty nor a plain dict."""
-        return MappingProxyType(self._kinds)
+        return View(self._every_kind, self._kind_at) if self._folds else MappingProxyType(self._kinds)
+
+    def _every_kind(self) -> Iterator[tuple[Path, Kind]]:
+        yield from self._kinds.items()
+        for path, fold in self._folds.items():
+            yield from fold.kinds(path)
+
+    def _kind_at(self, path: Path) -> Kind:
+        fold = self._in_folds(path)
+        return fold.kind if type(fold) is Fold and fold.kind != DICT else self._kinds[path]
+
+    @cached_property
+    def _folds(self) -> dict[Path, Fold]:
+        if Fold not in map(type, self._leaves.values()):
+            return {}
+        return {path: leaf for path, leaf in self._leaves.items() if type(leaf) is Fold}
+
+    def _in_folds(self, path: Path) -> Any:
+        """The `Fold` or the leaf at a path that leads to a fold or into one; otherwise `_ABSENT`."""
+        for depth in range(len(path) + 1) if self._folds and type(path) is tuple else ():
+            if (fold := self._folds.get(path[:depth])) is not None:
+                return fold.at(path[depth:], _ABSENT)
+        return _ABSENT
+
+    def _has(self, path: Path) -> bool:
+        """Whether it is a leaf or a container."""
+        return path in self._leaves or path in self._children or self._in_folds(path) is not _ABSENT
 
     @cached_property
     def _children(self) -> dict[Path, list[Part]]:
@@ -150,6 +193,8 @@ class Checkpoint(Mapping[Path, Leaf]):
 
     def children(self, path: Path = ()) -> list[Part]:
         """The keys of the container at `path`, in order; none for a leaf or a path that is not there."""
+        if self._folds and type(fold := self._in_folds(path)) is Fold:
+            return list(fold.parts)
         keys, kind = self._children.get(path, []), self._kinds.get(path, DICT)
         return list(range(len(keys)) if kind.is_sequence else kind.fields or keys)
 
@@ -157,13 +202,13 @@ class Checkpoint(Mapping[Path, Leaf]):
         """The leaf or container that `path` names, where "0" also names 0. Raises `Error` if there is none."""
         found: Path = ()
         for part in parse_path(path.removesuffix("/")) if isinstance(path, str) else path:
-            if (*found, part) not in self._leaves and (*found, part) not in self._children:
+            if not self._has((*found, part)):
                 part = self._child_like(found, part)
             found = (*found, part)
         return found
 
     def _child_like(self, parent: Path, part: Part) -> Part:
-        keys = {untyped((key,)): key for key in self._children.get(parent, ())}
+        keys = {untyped((key,)): key for key in self._children.get(parent) or self.children(parent)}
         if untyped((part,)) in keys:
             return keys[untyped((part,))]
         names = [name for (name,) in keys]
@@ -175,21 +220,63 @@ class Checkpoint(Mapping[Path, Leaf]):
 
     def match(self, *patterns: Pattern | str, optional: bool = False) -> list[Path]:
         """The leaves that any pattern selects, in order. Unless `optional`, each pattern must select something."""
+        leaves, _, chosen = self._matching(patterns, optional)
+        return [path for path, _ in unfolded((path, leaf) for path, leaf in leaves.items() if path in chosen)]
+
+    def _matching(
+        self, patterns: Iterable[Pattern | str], optional: bool
+    ) -> tuple[dict[Path, Any], dict[Path, Kind], set[Path]]:
+        """The leaves and kinds, with only those folds that are selected whole or not at all, and what is selected."""
+        parsed = [Pattern(each) if isinstance(each, str) else each for each in patterns]
+        leaves, kinds = self._unfolding(
+            path
+            for path, fold in self._folds.items()
+            if any(not pattern.matches(path) and fold.may_hold_match(path, pattern) for pattern in parsed)
+        )
         chosen: set[Path] = set()
-        for pattern in (Pattern(each) if isinstance(each, str) else each for each in patterns):
-            selected = [path for path in self._leaves if pattern.matches(path)]
+        for pattern in parsed:
+            selected = [path for path in leaves if pattern.matches(path)]
             if not selected and not optional:
                 close = Matcher(map(path_text, (*self._children, *self._leaves))).nearest(pattern.text)
-                hint = f"Did you mean '{close}'?" if close else f"Paths include {some(map(path_text, self), 3)}."
+                known = some(map(path_text, self._leaves), 3)
+                hint = f"Did you mean '{close}'?" if close else f"Paths include {known}."
                 raise Error(f"no path matches '{pattern.text}'", remedy=hint)
             chosen.update(selected)
-        return [path for path in self._leaves if path in chosen]
+        return leaves, kinds, chosen
+
+    def _unfolding(self, paths: Iterable[Path]) -> tuple[dict[Path, Any], dict[Path, Kind]]:
+        """The leaves and kinds, with those of the folds at `paths` spelt out."""
+        folds = {path: self._folds[path] for path in paths}
+        if not folds:
+            return self._leaves, self._kinds
+        leaves: dict[Path, Any] = {}
+        kinds = dict(self._kinds)
+        for path, leaf in self._leaves.items():
+            leaves.update(leaf.leaves(path) if path in folds else [(path, leaf)])
+            kinds.update(leaf.kinds(path) if path in folds else ())
+        return leaves, kinds
 
     # Making a new one
 
     def replace(self, leaves: Mapping[Path, Leaf]) -> Checkpoint:
         """A checkpoint of exactly these leaves, with this one's metadata and the kinds that still fit."""
-        return Checkpoint(leaves, kinds=self._kinds, metadata=self.metadata)
+        if leaves is self:
+            return Checkpoint(self._leaves, kinds=self._kinds, metadata=self.metadata)
+        return Checkpoint(leaves, kinds=self.kinds, metadata=self.metadata)
+
+    def select(self, *patterns: Pattern | str, optional: bool = False) -> Checkpoint:
+        """Only the leaves that `match` gives."""
+        leaves, kinds, chosen = self._matching(patterns, optional)
+        kept = {path: leaf for path, leaf in leaves.items() if path in chosen}
+        return Checkpoint(kept, kinds=kinds, metadata=self.metadata)
+
+    def drop(self, *patterns: Pattern | str, optional: bool = False) -> Checkpoint:
+        """All but the leaves that `match` gives. Raises `Error` if that is nothing."""
+        leaves, kinds, chosen = self._matching(patterns, optional)
+        if len(chosen) == len(leaves):
+            raise Error("nothing would be left", remedy="Use a narrower pattern.")
+        kept = {path: leaf for path, leaf in leaves.items() if path not in chosen}
+        return Checkpoint(kept, kinds=kinds, metadata=self.metadata)
 
     def with_metadata(self, **changes: Any) -> Checkpoint:
         """The same tree, with some fields of `Metadata` changed."""
@@ -198,6 +285,8 @@ class Checkpoint(Mapping[Path, Leaf]):
     def subtree(self, path: Path | str) -> Checkpoint:
         """What lies at `path`, as the root."""
         root = self.find(path)
+        if (found := self._in_folds(root)) is not _ABSENT:
+            return self.unchecked({(): found}, {}, self.metadata)
         depth = len(root)
         leaves = {path[depth:]: leaf for path, leaf in self._leaves.items() if path[:depth] == root}
         kinds = {path[depth:]: kind for path, kind in self._kinds.items() if path[:depth] == root}
@@ -206,10 +295,12 @@ class Checkpoint(Mapping[Path, Leaf]):
     def graft(self, path: Path, branch: Checkpoint) -> Checkpoint:
         """`branch`, with its kinds, in place of whatever is at `path`, or after the rest if nothing is."""
         depth = len(path)
-        grafted = {(*path, *inner): leaf for inner, leaf in branch.items()}
+        old_leaves, old_kinds = self._unfolding(path[:end] for end in range(depth) if path[:end] in self._folds)
+        new_leaves, new_kinds = branch.folded()
+        grafted = {(*path, *inner): leaf for inner, leaf in new_leaves.items()}
         leaves: dict[Path, Leaf] = {}
-        kinds = {old: kind for old, kind in self._kinds.items() if old[:depth] != path}
-        for old, leaf in self._leaves.items():
+        kinds = {old: kind for old, kind in old_kinds.items() if old[:depth] != path}
+        for old, leaf in old_leaves.items():
             if old[:depth] == path:
                 leaves.update(grafted)
                 grafted = {}
@@ -217,7 +308,7 @@ class Checkpoint(Mapping[Path, Leaf]):
                 kinds[old] = leaf.kind
             else:
                 leaves[old] = leaf
-        kinds.update({(*path, *inner): kind for inner, kind in branch.kinds.items()})
+        kinds.update({(*path, *inner): kind for inner, kind in new_kinds.items()})
         return Checkpoint(leaves | grafted, kinds=kinds, metadata=self.metadata)
 
     def map_paths(self, rename: Callable[[Path], Path | None]) -> Checkpoint:
@@ -225,16 +316,17 @@ class Checkpoint(Mapping[Path, Leaf]):
         leaves: dict[Path, Leaf] = {}
         origins: dict[Path, Path] = {}
         kinds: dict[Path, Kind] = {}
-        for old, leaf in self._leaves.items():
+        old_leaves, old_kinds = self._unfolding(self._folds)
+        for old, leaf in old_leaves.items():
             new = rename(old)
             if new is None:
                 continue
             if origins.setdefault(new, old) != old:
                 raise Error(f"{quote_path(origins[new])} and {quote_path(old)} would both become {quote_path(new)}.")
             leaves[new] = leaf
-            for before, after in _same_containers(old, new) if self._kinds else ():
-                if before in self._kinds:
-                    kinds.setdefault(after, self._kinds[before])
+            for before, after in _same_containers(old, new) if old_kinds else ():
+                if before in old_kinds:
+                    kinds.setdefault(after, old_kinds[before])
         return Checkpoint(leaves, kinds=kinds, metadata=self.metadata)
 
     def map_tensors(self, change: Callable[[Tensor], Tensor], paths: Iterable[Path] | None = None) -> Checkpoint:
@@ -242,7 +334,7 @@ class Checkpoint(Mapping[Path, Leaf]):
         leaves = dict(self._leaves)
         changed: dict[Tensor, Tensor] = {}
         for path in self.tensors if paths is None else paths:
-            if isinstance(tensor := leaves[path], Tensor):
+            if isinstance(tensor := leaves[path] if path in leaves else self[path], Tensor):
                 try:
                     leaves[path] = changed[tensor] = changed.get(tensor) or change(tensor)
                 except Error as error:
@@ -262,22 +354,37 @@ class Checkpoint(Mapping[Path, Leaf]):
         self.close()
 
     def __getitem__(self, path: Path) -> Leaf:
-        return self._leaves[path]
+        leaf: Leaf | Fold
+        if not self._folds or (leaf := self._in_folds(path)) is _ABSENT:
+            leaf = self._leaves[path]
+        if isinstance(leaf, Fold):
+            raise KeyError(path)
+        return leaf
 
     def __contains__(self, path: object) -> bool:
-        return path in self._leaves
+        return super().__contains__(path) if self._folds else path in self._leaves
 
     def __iter__(self) -> Iterator[Path]:
-        return iter(self._leaves)
+        return (path for path, _ in self.items()) if self._folds else iter(self._leaves)
 
     def __len__(self) -> int:
-        return len(self._leaves)
+        return self._count
+
+    @cached_property
+    def _count(self) -> int:
+        return len(self._leaves) + sum(fold.count() - 1 for fold in self._folds.values())
+
+    def __bool__(self) -> bool:
+        return True  # an empty one has a leaf too
 
     def items(self) -> ItemsView[Path, Leaf]:
-        return self._leaves.items()
+        return Items(self, lambda: unfolded(self._leaves.items())) if self._folds else self._leaves.items()
 
     def values(self) -> ValuesView[Leaf]:
-        return self._leaves.values()
+        return Values(self, self._every_value) if self._folds else self._leaves.values()
+
+    def _every_value(self) -> Iterator[Leaf]:
+        return chain.from_iterable(leaf.values() if type(leaf) is Fold else (leaf,) for leaf in self._leaves.values())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Checkpoint.unchecked, (self._leaves, self._kinds, self.metadata)
@@ -286,8 +393,18 @@ class Checkpoint(Mapping[Path, Leaf]):
         return f"<Checkpoint of {len(self.tensors)} tensors and {len(self) - len(self.tensors)} other leaves>"
 
 
+def _plain_container(kind: Kind, keys: Iterable[Part], children: Iterable[Any]) -> Any:
+    if not kind.is_sequence:
+        return dict(zip(keys, children, strict=True))
+    items = list(children)
+    if kind.base == "set":
+        with suppress(TypeError):  # a set of arrays stays a list
+            return set(items)
+    return tuple(items) if kind.base == "tuple" else items
+
+
 def _as_leaf(value: Any, path: Path) -> Leaf:
-    if type(value) in LEAVES:
+    if type(value) in _STORED:
         return value  # type: ignore[no-any-return]
     if isinstance(value, Tensor | int | float | complex | str | bytes):  # a subclass, such as an enum's member
         return value

@@ -1,18 +1,14 @@
-"""Containers and their kinds, and the way from nested Python to flat paths."""
+"""Leaves, containers and their kinds, and what stands for Python's own objects."""
 
 from __future__ import annotations
 
 import dataclasses
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .errors import Error
-from .limits import check_limit, limit
-from .notes import note
-from .paths import Part, Path, quote_path
+from .paths import Part
 from .tensor import Tensor, has_mask
 
 
@@ -78,7 +74,7 @@ class Node(dict[Any, Any]):
         self.kind = kind
 
 
-def _class_name(value: object) -> str:
+def class_name(value: object) -> str:
     return f"{type(value).__module__}.{type(value).__qualname__}"
 
 
@@ -91,95 +87,16 @@ def expand_python(value: Any) -> Any:
         return Tensor.from_array(value)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         fields = tuple(value._fields)
-        return Node(Kind("namedtuple", _class_name(value), fields), zip(fields, value, strict=True))
+        return Node(Kind("namedtuple", class_name(value), fields), zip(fields, value, strict=True))
     if isinstance(value, Mapping):
-        return Node(Kind("dict", _class_name(value)), value)
+        return Node(Kind("dict", class_name(value)), value)
     if isinstance(value, list | tuple):
         return Node(LIST if isinstance(value, list) else TUPLE, enumerate(value))
     if isinstance(value, set | frozenset):
         return Node(SET, enumerate(sorted(value, key=repr)))  # the same order in every process
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         children = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return Node(Kind("object", _class_name(value)), children)
+        return Node(Kind("object", class_name(value)), children)
     if callable(value):
-        return Opaque(getattr(value, "__qualname__", _class_name(value)))
+        return Opaque(getattr(value, "__qualname__", class_name(value)))
     return NotImplemented
-
-
-class Flattener:
-    """One walk over a tree, which may share containers and have cycles."""
-
-    def __init__(self, expand: Callable[[Any], Any] | None) -> None:
-        self.leaves: dict[Path, Leaf] = {}
-        self.kinds: dict[Path, Kind] = {}
-        self._expand = expand
-        self._expanded: dict[int, tuple[object, Any]] = {}  # holds the object, so that its id is not used again
-        self._seen: set[int] = set()
-        self._above: set[int] = set()
-        self._repeated = 0
-        self._deepest, self._most, self._most_repeated = limit("depth"), limit("leaves"), limit("sharing")
-
-    def walk(self, value: Any, path: Path) -> None:
-        cls = type(value)
-        if cls is dict or cls is Node:
-            self._container(value, DICT if cls is dict else value.kind, value.items(), path)
-        elif cls is list or cls is tuple:
-            self._container(value, LIST if cls is list else TUPLE, enumerate(value), path)
-        elif cls in LEAVES:
-            self.leaves[path] = value
-        else:
-            self.walk(self._expansion(value, path), path)
-
-    def _expansion(self, value: object, path: Path) -> Any:
-        if known := self._expanded.get(id(value)):
-            return known[1]
-        result = NotImplemented if self._expand is None else self._expand(value)
-        if result is NotImplemented:
-            result = expand_python(value)
-        if result is NotImplemented:
-            raise Error(
-                f"{quote_path(path)} is a {_class_name(value)}, which is neither an array, a plain value nor a "
-                "container",
-                remedy="Convert it to one, or leave it out.",
-            )
-        if type(value).__module__ != "numpy" or type(value).__name__ == "ndarray":  # a shared scalar is no tie
-            self._expanded[id(value)] = value, result
-        return result
-
-    def _container(self, value: Any, kind: Kind, items: Iterable[tuple[Any, Any]], path: Path) -> None:
-        leaves, identity = self.leaves, id(value)
-        if not value or identity in self._above:
-            leaves[path] = Opaque("a reference back up a cycle") if value else Empty(kind)
-            return
-        if identity in self._seen:
-            self._repeated += len(value) * (len(path) + 1)
-        if len(path) >= self._deepest or len(leaves) + len(value) > self._most or self._repeated > self._most_repeated:
-            check_limit("depth", len(path) + 1, "levels of nesting")
-            check_limit("leaves", len(leaves) + len(value), "leaves")
-            check_limit("sharing", self._repeated, "path parts that come from shared containers")
-        self._seen.add(identity)
-        self._above.add(identity)
-        if kind is not DICT:
-            self.kinds[path] = kind
-        texts: Counter[str] | None = None
-        for key, child in items:
-            if type(key) is not str and type(key) is not int:
-                key = _as_part(key, value, path, texts := texts or Counter())
-            if type(child) in LEAVES:
-                leaves[(*path, key)] = child
-            else:
-                self.walk(child, (*path, key))
-        self._above.remove(identity)
-
-
-def _as_part(key: object, container: Any, path: Path, used: Counter[str]) -> str:
-    """The text of a key that is neither str nor int, numbered if another key has the same."""
-    if isinstance(key, str):
-        return str.__str__(key)
-    note(f"Keys under {quote_path(path)} that are neither strings nor integers became their text.", loss=True)
-    text = repr(key)
-    while True:
-        used[text] += 1
-        part = text if used[text] == 1 else f"{text} #{used[text]}"
-        if part not in container:
-            return part

@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 from .._ir.checkpoint import Checkpoint
+from .._ir.folds import Fold
 from .._ir.tensor import Tensor
 from .._ir.tree import Node, Opaque, describe
 from .terminal import columns, size
 
 _REPEATS = 4  # fewer than this are shown in full
 _WIDEST = 60
+_LONG, _SAMPLE = 10_000, 3  # of a longer container of plain values, only the first few are shown
 #: A number that stands by itself or after a word for a layer, unlike those of w1 and fc2; or a range already folded.
 _INDEX = re.compile(r"\{\d+\.\.\d+\}|(?:(?<![A-Za-z\d])|(?<=[Ll]ayer)|(?<=[Bb]lock)|(?<=\bh))(?:0|[1-9]\d{0,8})(?!\d)")
 Row = tuple[str, ...]
@@ -24,10 +26,19 @@ class _Child(NamedTuple):
 
 
 def outline(ckpt: Checkpoint, remarks: Mapping[Tensor, str], *, fold: bool) -> list[str]:
+    def opened(value: Any) -> Any:
+        return value.opened() if type(value) is Fold and (not fold or len(value.children) <= _LONG) else value
+
     def rows(label: str, value: Any, depth: int) -> Iterator[Row]:
         label = "  " * depth + label
+        value = opened(value)
         if type(value) is Tensor:
             yield label, str(value), size(value.nbytes), remarks.get(value, "")
+        elif type(value) is Fold:
+            yield f"{label}/", f"{value.count():,} plain values"
+            for key, child in islice(value.items(), _SAMPLE):
+                yield from rows(str(key), child, depth + 1)
+            yield (f"{'  ' * (depth + 1)}... and {len(value.children) - _SAMPLE:,} more",)
         elif type(value) is not Node:
             text = f"<{value.label}>" if type(value) is Opaque else describe(value)
             yield label, text if len(text) <= _WIDEST else f"{text[:_WIDEST]}..."
@@ -42,7 +53,7 @@ def outline(ckpt: Checkpoint, remarks: Mapping[Tensor, str], *, fold: bool) -> l
         for label, value in folded:
             yield from rows(label, value, depth)
 
-    root = ckpt.to_nodes()
+    root = opened(ckpt.folded_nodes())
     return columns(list(children(root, 0) if type(root) is Node and root else rows("(root)", root, 0)))
 
 
@@ -74,6 +85,8 @@ def _fold_index(children: list[_Child], position: int) -> list[_Child]:
 
 
 def _form(value: Any) -> int:
-    if type(value) is Node:
+    if type(value) is Fold and value.is_flat and len(value.children) > _LONG:
+        return hash((value.kind, value.keys, *map(type, value.children)))
+    if type(value) in (Node, Fold):
         return hash((value.kind, *((key, _form(child)) for key, child in value.items())))
     return hash(str(value) if type(value) is Tensor else type(value))

@@ -159,7 +159,7 @@ def _merge(root: Node, file: Location, side: str, context: Context) -> None:
         without = argument("src_format", f"alf {side[1:]}=false")
         raise Damaged(f"{file} is missing", remedy=f"To do without it, pass {without}.")
     try:
-        part = read_torch(file.decompressed.data(), context.registry).to_nodes()
+        part = read_torch(file.decompressed.data(), context.registry, file=file).to_nodes()
     except Damaged as error:
         error.within(f"in {file}")
         raise

@@ -20,7 +20,7 @@ class Flax(Format):
         return looks_like_msgpack(source.head)
 
     def read(self, source: Location) -> Checkpoint:
-        ckpt = Checkpoint.from_tree(read_msgpack(source.data()))
+        ckpt = Checkpoint.from_tree(read_msgpack(source.data(), file=source))
         return ckpt.with_metadata(partial=missing_arrays(ckpt))
 
     def write(self, ckpt: Checkpoint, target: Location) -> None:

@@ -8,7 +8,9 @@ Extension 1 is an array and 3 a NumPy scalar, both msgpack `[shape, dtype name, 
 import struct
 from typing import Any
 
-from ckport import Damaged, Data, Error, Node, Output, Tensor, check_limit, dtypes, limit
+from ckport import Damaged, Data, Error, Location, Node, Output, Tensor, check_limit, dtypes, limit
+
+from .item_limit import ItemLimit
 
 __all__ = ["DTYPES", "holds_value", "looks_like_msgpack", "read_msgpack", "write_msgpack"]
 
@@ -40,9 +42,12 @@ class _CutShort(Damaged):
         super().__init__("it is cut short")
 
 
-def read_msgpack(data: Data) -> Any:
-    """The tree in `data`: dicts, lists, tuples, plain values, and tensors that stay in the file."""
-    parser = _Parser(data)
+def read_msgpack(data: Data, *, file: Location | None = None) -> Any:
+    """The tree in `data`: dicts, lists, tuples, plain values, and tensors that stay in the file.
+
+    The larger the `file` that it comes from, the more values it may hold.
+    """
+    parser = _Parser(data, file)
     tree = parser.value(0)
     if parser.file.tell() != data.size:
         raise Damaged(f"it has {data.size - parser.file.tell():,} bytes after its end")
@@ -64,10 +69,12 @@ def looks_like_msgpack(head: bytes) -> bool:
 
 
 class _Parser:
-    def __init__(self, data: Data) -> None:
+    def __init__(self, data: Data, file: Location | None = None) -> None:
         self.data, self.file = data, data.open()
         self.has_names = self.has_arrays = False
-        self._deepest, self._room, self._longest = limit("depth"), limit("leaves"), limit("header")
+        self._names: dict[str, str] = {}  # the rows of a log all have the same
+        self._deepest, self._longest = limit("depth"), limit("header")
+        self._items, self._item_limit = 0, ItemLimit(file)
 
     def _take(self, size: int) -> bytes:
         if size > self.data.size:
@@ -113,9 +120,8 @@ class _Parser:
             check_limit("depth", depth, "levels of nesting")
         if kind == "ext":
             return self._extension(size, depth + 1)
-        self._room -= size
-        if self._room < 0:
-            check_limit("leaves", limit("leaves") + 1, "leaves")
+        self._items += size
+        self._item_limit.check(self._items)
         return self._map(size, depth + 1) if kind == "map" else [self.value(depth + 1) for _ in range(size)]
 
     def _map(self, size: int, depth: int) -> Any:
@@ -125,7 +131,7 @@ class _Parser:
             if not isinstance(key, str | int | bytes) or key in found or (depth == 1 and key == 0 and self.has_names):
                 raise Damaged(f"the key before byte {self.file.tell():,} is repeated or not a name")
             self.has_names |= isinstance(key, str)
-            found[key] = self.value(depth)
+            found[self._names.setdefault(key, key) if size < 16 and type(key) is str else key] = self.value(depth)
         return _unchunk(found) if _CHUNKED in found else found
 
     def _extension(self, size: int, depth: int) -> Any:

@@ -61,11 +61,13 @@ class Header(NamedTuple):
         """The size of the whole record."""
         return len(self.text) + (math.prod(self.shape) * self.element.size if self.element else 0)
 
-    def value(self, content: Data, registry: Registry | None = None, void: str | None = None) -> Any:
+    def value(
+        self, content: Data, registry: Registry | None = None, void: str | None = None, file: Location | None = None
+    ) -> Any:
         """The tensor in the bytes that follow the header, or the tree of an array of objects."""
         element = self.element
         if element is None:
-            tree, tail = _objects(content, registry)
+            tree, tail = _objects(content, registry, file)
             note_tail(tail, "an array of objects")
             return tree
         if element.dtype.startswith("void") and not element.fields:
@@ -140,21 +142,23 @@ def npy_size(data: Data) -> int:
     return data.slice(0, header.end).size  # refuses a record that is cut short
 
 
-def _first_record(data: Data, registry: Registry | None, void: str | None) -> tuple[Any, Data]:
+def _first_record(
+    data: Data, registry: Registry | None, void: str | None, file: Location | None = None
+) -> tuple[Any, Data]:
     """Its value, and the bytes that follow it."""
     header = Header.of(data)
     if header.element is not None:
         return header.value(data.slice(len(header.text), header.end), void=void), data.slice(header.end)
-    return _objects(data.slice(len(header.text)), registry)
+    return _objects(data.slice(len(header.text)), registry, file)
 
 
-def _objects(content: Data, registry: Registry | None) -> tuple[Any, Data]:
+def _objects(content: Data, registry: Registry | None, file: Location | None) -> tuple[Any, Data]:
     """The tree of a pickled array, and the bytes that follow it."""
     from .pickle import load_pickle, to_tree
 
     if registry is None:
         raise Error("it holds an array of objects, where only numbers are expected.")
-    found = load_pickle(content)
+    found = load_pickle(content, file=file)
     return to_tree(found, registry).to_nodes(), found.tail
 
 
@@ -186,7 +190,7 @@ class Npy(Format):
     holds = Holds(dtypes=holds_dtype, sep=None, bare_root=True)
 
     def read(self, source: Location, context: Context, *, void: str | None = None) -> Checkpoint:
-        value, tail = _first_record(source.data(), context.registry, void)
+        value, tail = _first_record(source.data(), context.registry, void, source)
         ckpt = Checkpoint.from_tree(value)
         if tail.read(0, min(tail.size, len(MAGIC))) == MAGIC:  # as Equinox saves the leaves of a model
             rest = f"It is the first of several arrays in one file; the others take {tail.size:,} bytes."

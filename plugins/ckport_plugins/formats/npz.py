@@ -47,7 +47,7 @@ class Npz(Format):
         for name in archive.files():
             if (key := name.removesuffix(".npy")) in values:
                 raise Damaged(f"two of its members would be '{key}'")
-            values[key] = _member(archive, name, context, void)
+            values[key] = _member(archive, name, context, void, source)
         ckpt = _nested(values, Metadata(record=_record(archive, data)))
         return with_tail(ckpt, data, archive.tail, "the first zip archive")
 
@@ -63,14 +63,14 @@ class Npz(Format):
             archive.finish(b"ckport %d %08x" % (len(record), crc32(record)) if record else b"")
 
 
-def _member(archive: Archive, name: str, context: Context, void: str | None) -> Any:
+def _member(archive: Archive, name: str, context: Context, void: str | None, file: Location) -> Any:
     start = archive.peek(name, 128)
     if not start.startswith(MAGIC):
         check_limit("header", archive.members[name].size, f"bytes in '{name}', which is not an array")
         return archive.open(name).read()  # as np.load gives it
     header = Header.read(start, partial(archive.peek, name))
     content = archive.rest(name, header.text)
-    return header.value(content if header.element else Data.spool(content.chunks()), context.registry, void)
+    return header.value(content if header.element else Data.spool(content.chunks()), context.registry, void, file)
 
 
 def _nested(values: dict[str, Any], metadata: Metadata) -> Checkpoint:

@@ -9,6 +9,8 @@ _DRIVERS = ("zarr", "zarr3", "n5")
 
 def missing_arrays(ckpt: Checkpoint) -> str | None:
     """A sentence on the arrays that the tree only refers to; None if there are none."""
+    if not any(type(leaf) is str and (leaf.startswith(_PREFIXES) or leaf in _DRIVERS) for leaf in ckpt.values()):
+        return None  # without making a path for each of perhaps millions of values
     paths = []
     for path, leaf in ckpt.items():
         if type(leaf) is str and leaf.startswith(_PREFIXES):

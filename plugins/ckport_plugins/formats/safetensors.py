@@ -67,7 +67,7 @@ class Safetensors(Hub):
         def read_bin(file: Location) -> Checkpoint:  # a pipeline may have components in both formats
             from .torch import read_torch
 
-            return read_torch(file.data(), context.registry)
+            return read_torch(file.data(), context.registry, file=file)
 
         return self.read_with(source, {SAFETENSORS: _read_file, BIN: read_bin})
 

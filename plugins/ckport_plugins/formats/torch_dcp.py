@@ -37,8 +37,8 @@ _RANK_METADATA = re.compile(r"__\d+\.metadata")
 _SIDE_FILES = ("common.pt", "meta.pt")  # where Megatron and Lightning put what is not sharded
 
 Offsets = tuple[int, ...]
-#: The stored bytes of each chunk, by its tensor's name and its offsets; for any other value, by its name and None.
-Ranges = dict[tuple[str, Offsets | None], Data]
+#: The bytes and the file of each chunk, by its tensor's name and its offsets; of another value, by its name and None.
+Ranges = dict[tuple[str, Offsets | None], tuple[Data, Location]]
 
 
 class TorchDcp(Format):
@@ -76,7 +76,8 @@ class TorchDcp(Format):
             if type(described) is Record and described.name.endswith("TensorStorageMetadata"):
                 value = _tensor(name, described, ranges, context.registry)
             else:
-                value = read_torch(_range(ranges, name, None), context.registry).to_nodes()
+                stored, file = _range(ranges, name, None)
+                value = read_torch(stored, context.registry, file=file).to_nodes()
             _put(tree, _path(paths.get(name, (name,))), value)
         flat = Checkpoint.from_tree(tree)
         return flat.replace(flat)  # a list with a hole becomes a dict
@@ -110,7 +111,7 @@ def _ranges(directory: Location, places: dict[Any, Any]) -> Ranges:
         rank = files.setdefault(file, directory / file)
         ends[file] = max(ends.get(file, 0), start + length)
         stored = Data.later(length, partial(_as_torch_file, rank.data().slice(start, start + length), rank))
-        ranges[name, None if offsets is None else sizes_of(offsets)] = stored
+        ranges[name, None if offsets is None else sizes_of(offsets)] = stored, rank
     for file, end in ends.items():
         note_tail(files[file].data().slice(end), f"the last chunk in {file}")
     _note_unused(directory, [name for name in directory.names() if name not in files])
@@ -124,7 +125,7 @@ def _note_unused(directory: Location, names: list[str]) -> None:
         note(f"Files that {directory / _METADATA} does not list were left out: {some(unused, 5)}.", loss=True)
 
 
-def _range(ranges: Ranges, name: str, offsets: Offsets | None) -> Data:
+def _range(ranges: Ranges, name: str, offsets: Offsets | None) -> tuple[Data, Location]:
     if (name, offsets) not in ranges:
         raise Damaged(f"its {_METADATA} does not say which rank's file has a part of '{name}'")
     return ranges[name, offsets]
@@ -175,7 +176,7 @@ def _tensor(name: str, described: Record, ranges: Ranges, registry: Registry) ->
         if not len(offsets) == len(sizes) == len(shape):
             raise Damaged(f"a chunk of '{name}' does not have its {len(shape)} axes")
         if nbytes := math.prod(sizes) * dtypes.itemsize(dtype):
-            stored = _range(ranges, name, offsets)
+            stored, _ = _range(ranges, name, offsets)
             data = Data.later(nbytes, partial(_chunk, stored, registry, name, f"{dtype}{list(sizes)}"))
             chunks[offsets] = Tensor(dtype, sizes, data)
     try:

@@ -29,7 +29,7 @@ def select(*patterns: Pattern, optional: bool = False) -> Transform:
     Example: -t 'select params batch_stats'
     """
     _require(patterns)
-    return lambda ckpt: ckpt.replace({path: ckpt[path] for path in ckpt.match(*patterns, optional=optional)})
+    return lambda ckpt: ckpt.select(*patterns, optional=optional)
 
 
 def drop(*patterns: Pattern, optional: bool = False) -> Transform:
@@ -38,14 +38,7 @@ def drop(*patterns: Pattern, optional: bool = False) -> Transform:
     Example: -t 'drop opt_state **/head'
     """
     _require(patterns)
-
-    def apply(ckpt: Checkpoint) -> Checkpoint:
-        dropped = set(ckpt.match(*patterns, optional=optional))
-        if len(dropped) == len(ckpt):
-            raise Error("nothing would be left", remedy="Use a narrower pattern.")
-        return ckpt.replace({path: leaf for path, leaf in ckpt.items() if path not in dropped})
-
-    return apply
+    return lambda ckpt: ckpt.drop(*patterns, optional=optional)
 
 
 def copy(path: Path, new: Path, *, overwrite: bool = False) -> Transform:

@@ -85,10 +85,10 @@ def note_unread_ends(place: Location, ckpt: Checkpoint) -> None:
 
 def check_bytes(result: Checkpoint, written: Checkpoint, format: str, operation: Operation) -> None:
     """Weights may hide in a bytes value. Unless it is `written` as it is, no other program will find them."""
-    values = {path: leaf for path, leaf in result.items() if type(leaf) is bytes}
-    if values:
-        held = {leaf for leaf in written.values() if type(leaf) is bytes}
-        values = {path: value for path, value in values.items() if value not in held}
+    if bytes not in map(type, result.values()):
+        return
+    held = {leaf for leaf in written.values() if type(leaf) is bytes}
+    values = {path: leaf for path, leaf in result.items() if type(leaf) is bytes and leaf not in held}
     size = sum(map(len, values.values()))
     if size < _SMALLEST_ARRAY:
         return

@@ -3,29 +3,38 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
+from functools import cache
 from typing import Any
 
 from ..._contract.formats import Holds
 from ..._ir.checkpoint import Checkpoint
 from ..._ir.errors import Error
+from ..._ir.folds import Fold
+from ..._ir.limits import limit
 from ..._ir.notes import note
-from ..._ir.paths import Path, path_text, quote_path, untyped
+from ..._ir.paths import Part, Path, path_text, quote_path, untyped
 from ..._ir.tensor import Tensor
 from ..._ir.text import some
-from ..._ir.tree import DICT, LIST, Empty, Node, Opaque
+from ..._ir.tree import DICT, LIST, Empty, Kind, Node, Opaque
 from .. import record
 
 _OPAQUE = "What is not data was left out"
 _CLASSES = "Classes were written as plain containers"
 _VALUES = "Plain values were left out"
+_FOLDED_KINDS = "Large containers of plain values changed their kinds or keys"
+_CROWD = "Millions of plain values were left out of the tree"
+_UNRECORDED = (_OPAQUE, _CLASSES, _FOLDED_KINDS, _CROWD)  # losses, whatever the record says
 _LEFT_OUT = object()
+#: Up to so many values are recorded one by one, which is the form that the first release reads.
+FEW_VALUES = 500_000
 
 
 def lower(ckpt: Checkpoint, holds: Holds, name: str, options: Mapping[str, Any]) -> Checkpoint:
     """What the writer of the format `name` is given, with the structure record in its metadata."""
     _refuse_tensors(ckpt, holds, name)
+    ckpt = _folded_if_crowded(ckpt)
     lowering = _Lowering(ckpt, holds, once=options.get("ties") == "once")
     sep = options.get("sep", holds.sep)
     native = lowering.positional() if not holds.names else lowering.nested() if sep is None else lowering.flat(sep)
@@ -41,12 +50,23 @@ def lower(ckpt: Checkpoint, holds: Holds, name: str, options: Mapping[str, Any])
         if keys and not recording:
             note(f"The {what} {some(keys)} were left out, because {name} has no place for them.", loss=True)
     for change, paths in lowering.changes.items():
-        if change in (_OPAQUE, _CLASSES) or not recording:
+        if change in _UNRECORDED or not recording:
             note(f"{change}, because {name} has no place for that: {some(map(quote_path, paths))}.", loss=True)
     text = record.make(ckpt if lowering.changes else None, lowering.absent, sep, unheld) if recording else None
     return native.with_metadata(
         record=text, attributes=metadata.attributes if holds.attributes else {}, aliases=lowering.aliases
     )
+
+
+def _folded_if_crowded(ckpt: Checkpoint) -> Checkpoint:
+    """The same tree, without folds if it has few values. A transform may have unfolded those of one with many."""
+    leaves, _ = ckpt.folded()
+    count, unfolded = len(ckpt) - len(ckpt.tensors), len(leaves) - len(ckpt.tensors)
+    if count <= FEW_VALUES:
+        if Fold not in map(type, leaves.values()):
+            return ckpt
+        return Checkpoint.unchecked(dict(ckpt.items()), dict(ckpt.kinds.items()), ckpt.metadata)
+    return Checkpoint.from_tree(ckpt.folded_nodes(), metadata=ckpt.metadata) if 2 * unfolded > FEW_VALUES else ckpt
 
 
 def _test(allowed: Collection[Any] | Callable[[Any], bool], key: Callable[[Any], Any]) -> Callable[[Any], bool]:
@@ -71,9 +91,14 @@ def _refuse_tensors(ckpt: Checkpoint, holds: Holds, name: str) -> None:
         raise refuse(paths, "has no elements", "Drop it first with a transform")
 
 
+def _collision(path: Path, key: Part) -> Error:
+    return Error(f"under {quote_path(path)}, the keys {key} and '{key}' would become one", remedy="Rename one.")
+
+
 class _Lowering:
     def __init__(self, ckpt: Checkpoint, holds: Holds, once: bool) -> None:
         self._ckpt, self._holds = ckpt, holds
+        self._leaves, self._kinds = ckpt.folded()
         self._holds_value = _test(holds.values, type)
         self.changes: defaultdict[str, list[Path]] = defaultdict(list)
         self.absent: set[Path] = set()  # leaves that the file will not hold
@@ -96,7 +121,7 @@ class _Lowering:
 
     def positional(self) -> Checkpoint:
         tensors: dict[Path, Any] = {}
-        for path, leaf in self._ckpt.items():
+        for path, leaf in self._leaves.items():
             if type(leaf) is not Tensor:
                 self._leave_out(path, leaf)
             elif path not in self._twins:
@@ -108,7 +133,7 @@ class _Lowering:
     def flat(self, sep: str) -> Checkpoint:
         ckpt, native = self._ckpt, dict[Path, Tensor]()
         regained = self._holds.splits and sep == self._holds.sep
-        for path, leaf in ckpt.items():
+        for path, leaf in self._leaves.items():
             if type(leaf) is not Tensor:
                 if leaf != Empty() or path:
                     self._leave_out(path, leaf)
@@ -128,14 +153,14 @@ class _Lowering:
                 )
             else:
                 native[name,] = leaf
-        if ckpt.kinds:
-            self.changes["Containers lost their kinds"] += ckpt.kinds
+        if self._kinds:
+            self.changes["Containers lost their kinds"] += self._kinds
         return Checkpoint.unchecked(dict(native) or {(): Empty()}, {}, ckpt.metadata)
 
     def nested(self) -> Checkpoint:
-        root = self._ckpt.to_nodes()
+        root = self._ckpt.folded_nodes()
         lowered = self._visit(root, ())
-        if type(root) is not Node and (lowered is _LEFT_OUT or not self._holds.bare_root):
+        if lowered is _LEFT_OUT or (type(root) not in (Node, Fold) and not self._holds.bare_root):
             self.changes[f"The root was put under '{record.ROOT}'"].append(())
             lowered = {} if lowered is _LEFT_OUT else {record.ROOT: lowered}
         return Checkpoint.from_tree(lowered, metadata=self._ckpt.metadata) if self.changes else self._ckpt
@@ -143,6 +168,8 @@ class _Lowering:
     def _visit(self, value: Any, path: Path) -> Any:
         if type(value) is Tensor:
             return _LEFT_OUT if path in self._twins else value
+        if type(value) is Fold:
+            return self._visit_fold(value, path)
         if type(value) is not Node:
             return value if type(value) is not Opaque and self._holds_value(value) else self._leave_out(path, value)
         node = Node(self._holds.kind(value.kind))
@@ -157,14 +184,49 @@ class _Lowering:
                 lowered = None if self._holds_value(None) else Node(DICT)  # it keeps the positions of the others
             if type(key) is int and not node.kind.is_sequence and not self._holds.int_keys:
                 if str(key) in value:
-                    raise Error(
-                        f"under {quote_path(path)}, the keys {key} and '{key}' would become one", remedy="Rename one."
-                    )
+                    raise _collision(path, key)
                 if not value.kind.is_sequence:
                     self.changes["Integer keys became strings"].append((*path, key))
                 key = str(key)
             node[key] = lowered
         return node
+
+    def _visit_fold(self, fold: Fold, path: Path) -> Any:
+        # A format that has no way to store a value by itself makes each an entry, such as an array or a file.
+        if not self._holds.bare_root and len(self._ckpt) > limit("leaves"):
+            self.changes[_CROWD].append(path)
+            self.absent.add(path)
+            return _LEFT_OUT
+        if not all(self._holds_value(value) for value in fold.values() if type(value) is not Empty):
+            return self._visit(fold.opened(), path)
+        changes: set[str] = set()
+
+        @cache
+        def fitted(
+            kind: Kind, keys: tuple[Part, ...] | None, count: int
+        ) -> tuple[Kind, tuple[Part, ...] | None] | None:
+            """The kind and the keys that a container is written with; None if they stay."""
+            new_kind, new_keys = self._holds.kind(kind), keys
+            if not new_kind.is_sequence and not self._holds.int_keys:
+                new_keys = tuple(map(str, range(count) if keys is None else keys))
+                if keys is not None and len(set(new_keys)) < count:
+                    raise _collision(path, Counter(new_keys).most_common(1)[0][0])
+            if (new_kind, new_keys) == (kind, keys):
+                return None
+            changes.add(_CLASSES if self._holds.classes and kind.name != new_kind.name else _FOLDED_KINDS)
+            return new_kind, new_keys
+
+        def refit(each: Any) -> Any:
+            if type(each) is not Fold:
+                return each
+            form = fitted(each.kind, each.keys, len(each.children))
+            children = each.children if each.is_flat else tuple(map(refit, each.children))
+            return Fold(*(form or (each.kind, each.keys)), children) if changes else each
+
+        lowered = refit(fold)
+        for change in sorted(changes):
+            self.changes[change].append(path)
+        return lowered
 
     def _leave_out(self, path: Path, leaf: object) -> object:
         what = _OPAQUE if type(leaf) is Opaque else "Empty containers were left out" if type(leaf) is Empty else _VALUES

@@ -131,7 +131,8 @@ class Dopamine(Format):
         self, ckpt: Checkpoint, target: Location, context: Context, step: int, *, root: bool = False
     ) -> Checkpoint:
         directory = _RUN.directory(target, root)
-        bundle = read_pickle((directory / f"ckpt.{step}").data(), context.registry)
+        file = directory / f"ckpt.{step}"
+        bundle = read_pickle(file.data(), context.registry, file=file)
         buffer = _read_buffer(directory, step, context)
         return bundle.graft((_REPLAY,), Checkpoint.from_tree(buffer)) if buffer else bundle
 

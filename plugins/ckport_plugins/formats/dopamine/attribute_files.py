@@ -57,7 +57,7 @@ def _read_attribute(file: Location, registry: Registry) -> Any:
     try:
         if view.head.startswith(MAGIC):
             return read_npy(view.data(), registry)
-        return read_pickle(view.data(), registry).to_nodes()
+        return read_pickle(view.data(), registry, file=file).to_nodes()
     except Damaged as error:
         error.within(f"in {file}")
         raise

@@ -11,7 +11,7 @@ from .names import Name
 
 
 def by_name(ckpt: Checkpoint) -> Tensors:
-    return {".".join(map(str, path)): leaf for path, leaf in ckpt.items() if isinstance(leaf, Tensor)}
+    return {".".join(map(str, path)): leaf for path, leaf in ckpt.tensors.items()}
 
 
 @dataclass(frozen=True)

@@ -42,16 +42,16 @@ _TORCH_STREAM = re.compile(rb"\x80.(\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19", 
 _JOBLIB_ARRAY = "joblib.numpy_pickle.NumpyArrayWrapper"
 
 
-def read_pickle(data: Data, registry: Registry) -> Checkpoint:
-    """The tree of the pickle in `data`. Any bytes after it are a loss."""
-    found = load_pickle(data)
+def read_pickle(data: Data, registry: Registry, *, file: Location | None = None) -> Checkpoint:
+    """The tree of the pickle in `data`. Any bytes after it are a loss. A larger `file` may hold more values."""
+    found = load_pickle(data, file=file)
     note_tail(found.tail, found.what)
     return to_tree(found, registry)
 
 
-def load_pickle(data: Data) -> Unpickled:
+def load_pickle(data: Data, *, file: Location | None = None) -> Unpickled:
     """What the first pickle in `data` makes."""
-    machine = Machine(data)
+    machine = Machine(data, file=file)
     try:
         return machine.load()
     except Damaged:
@@ -98,7 +98,7 @@ class Pickle(Format):
         return not _TORCH_STREAM.match(head)
 
     def read(self, source: Location, context: Context) -> Checkpoint:
-        return to_checkpoint(load_pickle(source.data()), context.registry)
+        return to_checkpoint(load_pickle(source.data(), file=source), context.registry)
 
     def prepare(self, ckpt: Checkpoint, target: Location, context: Context) -> Checkpoint:
         return registered_only(ckpt, context.registry)

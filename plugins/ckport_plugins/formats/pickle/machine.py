@@ -10,8 +10,10 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any, Literal
 
-from ckport import Damaged, Data, Error, check_limit, limit
+from ckport import Damaged, Data, Error, Location, check_limit, limit
 
+from ..item_limit import ItemLimit
+from . import numbers
 from .records import Global, Payload, Record, Unpickled, as_key, call, decoded, plain
 
 RECORD_MARK = "ckport structure record "  # starts a string that is pushed and popped, which no loader ever sees
@@ -27,9 +29,14 @@ class CutShort(Damaged):
 
 
 class Machine:
-    """Reads one pickle after another from `data`. `persistent` gives what stands for a persistent id."""
+    """Reads one pickle after another from `data`. `persistent` gives what stands for a persistent id.
 
-    def __init__(self, data: Data, persistent: Callable[[Any], Any] | None = None) -> None:
+    The larger the `file` that it comes from, the more values it may hold.
+    """
+
+    def __init__(
+        self, data: Data, persistent: Callable[[Any], Any] | None = None, *, file: Location | None = None
+    ) -> None:
         self.data, self.file = data, data.open()
         self.records: list[Record] = []
         self._structure: str | None = None
@@ -37,7 +44,7 @@ class Machine:
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
-        self._members = 0
+        self._members, self._item_limit = 0, ItemLimit(file)
 
     def load(self) -> Unpickled:
         self._stack, self._marks, self._memo, self.records = [], [], {}, []
@@ -47,9 +54,10 @@ class Machine:
                 break
             # A tensor takes about 40 opcodes and 12 places in the memo.
             counts = len(self._stack), len(self._marks), self._members, len(self._memo) // 3, batch << 12
-            check_limit("leaves", max(counts), "leaves")
+            self._item_limit.check(max(counts))
         if len(self._stack) != 1 or self._marks:
             raise self._broken("it ends in the middle of an object")
+        self._memo = {}  # as large as all that was made
         return Unpickled(self._stack.pop(), self.records, self._structure, self.data, self.file.tell())
 
     def _run(self, rarer: dict[bytes, Callable[[], object]]) -> bool:
@@ -108,7 +116,7 @@ class Machine:
             b"I": lambda: push(self._decimal()),
             b"L": lambda: push(self._decimal()),
             b"M": lambda: push(int.from_bytes(self.file.read(2), "little")),
-            b"J": lambda: push(self._number(4, signed=True)),
+            b"J": lambda: push(int.from_bytes(self.file.read(4), "little", signed=True)),
             b"\x8a": lambda: push(self._big_int(1)),
             b"\x8b": lambda: push(self._big_int(4)),
             b"F": lambda: push(self._decimal(float)),
@@ -119,7 +127,7 @@ class Machine:
             b"]": lambda: push([]),
             b"l": lambda: push(self._marked()),
             b"a": lambda: self._append(self._last(1)),
-            b"e": lambda: self._append(self._marked()),
+            b"e": self._append_batch,
             b"}": lambda: push({}),
             b"d": self._dict,
             b"s": lambda: self._set(self._last(2)),
@@ -246,6 +254,17 @@ class Machine:
         if type(target) is not list:
             raise self._broken("only a list or an object can be appended to")
         target.extend(items)
+
+    def _append_batch(self) -> None:
+        """A long list comes in batches. Those of nothing but numbers are decoded at once, not opcode by opcode."""
+        items = self._marked()
+        self._append(items)
+        while len(items) == numbers.BATCH:
+            start = self.file.tell()
+            items, size = numbers.decode_batch(self.file.read(numbers.LONGEST_BATCH))
+            self.file.seek(start + size)
+            self._append(items)
+            self._item_limit.check(self._members)
 
     def _set(self, items: list[Any]) -> None:
         self._members += len(items) // 2

@@ -2,16 +2,31 @@
 
 import struct
 from collections import Counter
+from itertools import chain, islice
 from typing import Any
 
-from ckport import Checkpoint, Empty, Error, Kind, Node, Output, Registry, Tensor, argument, dtypes, note, quote_path
+from ckport import (
+    Checkpoint,
+    Empty,
+    Error,
+    Kind,
+    Node,
+    Output,
+    Path,
+    Registry,
+    Tensor,
+    argument,
+    dtypes,
+    note,
+    quote_path,
+)
 
 from ..json_file import parse_json
 from .machine import RECORD_MARK
+from .numbers import BATCH
 from .objects import DTYPE, SLOTS, is_simple
 
 _FACTORIES = ("list", "dict", "set", "int", "float")
-_BATCH = 1000
 
 
 def holds_dtype(dtype: str) -> bool:
@@ -21,23 +36,31 @@ def holds_dtype(dtype: str) -> bool:
 def registered_only(ckpt: Checkpoint, registry: Registry) -> Checkpoint:
     """`ckpt` with plain containers for the classes that are not known to be plain data, and a note of them."""
 
-    def known(kind: Kind) -> Kind:
+    def is_known(kind: Kind) -> bool:
         entry = registry.pickle_types.get(kind.name)
-        if not kind.name or kind == DTYPE or (entry and (entry.base, entry.fields) == (kind.base, kind.fields)):
-            return kind
-        foreign.setdefault(kind.name, path)
-        return Kind(kind.base if kind.is_sequence else "dict")
+        return (
+            not kind.name
+            or kind == DTYPE
+            or (entry is not None and (entry.base, entry.fields) == (kind.base, kind.fields))
+        )
 
-    foreign: dict[str, Any] = {}
-    kinds, leaves = {}, dict(ckpt.items())
-    for path, kind in ckpt.kinds.items():
-        kinds[path] = known(kind)
-    for path, leaf in ckpt.items():
-        if type(leaf) is Empty:
-            leaves[path] = Empty(known(leaf.kind))
+    def plain(value: Any) -> Any:
+        if type(value) is Node:
+            if value.kind.name in foreign and not is_known(value.kind):
+                value.kind = Kind(value.kind.base if value.kind.is_sequence else "dict")
+            for child in value.values():
+                plain(child)
+        return value
+
+    foreign: dict[str, Path] = {}
+    has_empty = Empty in map(type, ckpt.values())  # asked first, since making millions of paths is slow
+    empty = [(path, leaf.kind) for path, leaf in ckpt.items() if type(leaf) is Empty] if has_empty else []
+    for path, kind in chain(ckpt.kinds.items(), empty):
+        if kind.name and not is_known(kind):
+            foreign.setdefault(kind.name, path)
     for name, path in foreign.items():
         note(f"The class {name}, as at {quote_path(path)}, was written as a plain container.", loss=True)
-    return Checkpoint(leaves, kinds=kinds, metadata=ckpt.metadata) if foreign else ckpt
+    return Checkpoint.from_tree(plain(ckpt.to_nodes()), metadata=ckpt.metadata) if foreign else ckpt
 
 
 class Pickler:
@@ -157,11 +180,24 @@ class Pickler:
             (save or self._save)(child)
         self.write(end)
 
+    def _long_list(self, node: Node) -> None:
+        """In batches, so that no reader has it all on its stack."""
+        self.write(b"]")
+        children = iter(node.values())
+        while batch := list(islice(children, BATCH)):
+            self.write(b"(")
+            if {Node, Tensor}.isdisjoint(map(type, batch)):
+                self.write(b"".join(map(self.value, batch)))
+            else:
+                for child in batch:
+                    self._save(child)
+            self.write(b"e")
+
     def _items(self, node: dict[Any, Any]) -> None:
         items = list(node.items())
-        for start in range(0, len(items), _BATCH):
+        for start in range(0, len(items), BATCH):
             self.write(b"(")
-            for key, child in items[start : start + _BATCH]:
+            for key, child in items[start : start + BATCH]:
                 self.write(self.value(key))
                 self._save(child)
             self.write(b"u")
@@ -172,6 +208,8 @@ class Pickler:
             self.write(self._dtype(node.get("name") if len(node) == 1 else None))
         elif kind.base == "set":
             self._sequence(self.name("builtins.set") + b"](", node, b"e\x85R", self.member)
+        elif kind.base == "list" and len(node) > BATCH:
+            self._long_list(node)
         elif kind.is_sequence:
             self._sequence(b"](" if kind.base == "list" else b"(", node, b"e" if kind.base == "list" else b"t")
         elif kind.base == "namedtuple":

@@ -25,10 +25,10 @@ def _kind(kind: Kind) -> Kind:
     return Kind(kind.base if kind.is_sequence else "dict")
 
 
-def read_torch(data: Data, registry: Registry, constants: bool = False) -> Checkpoint:
+def read_torch(data: Data, registry: Registry, constants: bool = False, *, file: Location | None = None) -> Checkpoint:
     if data.read(0, min(data.size, 2)) == b"PK":
-        return read_archive(data, registry, constants)
-    return to_checkpoint(load_stream(data), registry)
+        return read_archive(data, registry, constants, file)
+    return to_checkpoint(load_stream(data, file), registry)
 
 
 def write_torch(ckpt: Checkpoint, target: Location, instead_of: Location | None = None) -> None:
@@ -66,10 +66,12 @@ class Torch(Hub):
         return bool(MAGIC.match(source.head)) or self.claims(source)
 
     def read(self, source: Location, context: Context, *, constants: bool = False) -> Checkpoint:
-        return self.read_with(source, {BIN: lambda file: read_torch(file.data(), context.registry, constants)})
+        return self.read_with(
+            source, {BIN: lambda file: read_torch(file.data(), context.registry, constants, file=file)}
+        )
 
     def read_file(self, file: Location, context: Context) -> Checkpoint:
-        return read_torch(file.data(), context.registry)
+        return read_torch(file.data(), context.registry, file=file)
 
     def write_file(self, ckpt: Checkpoint, file: Location, instead_of: Location | None) -> None:
         write_torch(ckpt, file, instead_of)

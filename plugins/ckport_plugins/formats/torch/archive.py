@@ -4,7 +4,20 @@ import io
 import re
 from typing import Any, cast
 
-from ckport import Checkpoint, Damaged, Data, Error, Output, Registry, Tensor, argument, check_limit, dtypes, note
+from ckport import (
+    Checkpoint,
+    Damaged,
+    Data,
+    Error,
+    Location,
+    Output,
+    Registry,
+    Tensor,
+    argument,
+    check_limit,
+    dtypes,
+    note,
+)
 from ckport.text import some
 
 from ..json_file import decode_text
@@ -28,11 +41,11 @@ def root_of(archive: Archive) -> str | None:
     return roots[0] if len(roots) == 1 else None
 
 
-def read_archive(data: Data, registry: Registry, constants: bool = False) -> Checkpoint:
+def read_archive(data: Data, registry: Registry, constants: bool, file: Location | None) -> Checkpoint:
     archive = Archive(data)
     if (root := root_of(archive)) is None:
         raise Damaged("it is a zip archive with no data.pkl")
-    reader = _Reader(archive, root)
+    reader = _Reader(archive, root, file)
     saved = reader.load("data")
     if reader.has("constants.pkl") and type(saved.root) is Record:
         saved.root = script_state_dict(saved.root, reader.source_code)
@@ -56,8 +69,8 @@ def _constants(values: Any, wanted: bool) -> dict[str, Any]:
 class _Reader:
     """An archive's members by their names under its root. It remembers which were asked for."""
 
-    def __init__(self, archive: Archive, root: str) -> None:
-        self._archive, self._root = archive, root
+    def __init__(self, archive: Archive, root: str, file: Location | None) -> None:
+        self._archive, self._root, self._file = archive, root, file
         self._opened: set[str] = set()
         self._texts: dict[str, str] = {}
         self._big_endian = self.text("byteorder") == "big"
@@ -88,7 +101,7 @@ class _Reader:
                     return storages[key]
             raise Damaged("its pickle has a malformed reference to a storage")
 
-        return Machine(Data.spool(self._open(f"{stem}.pkl").chunks()), persistent).load()
+        return Machine(Data.spool(self._open(f"{stem}.pkl").chunks()), persistent, file=self._file).load()
 
     def unread(self) -> list[str]:
         """The members that hold data of some kind, and that nothing has asked for."""

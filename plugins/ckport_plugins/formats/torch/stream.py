@@ -8,7 +8,7 @@ import dataclasses
 import re
 from typing import Any
 
-from ckport import Damaged, Data, Error, dtypes
+from ckport import Damaged, Data, Error, Location, dtypes
 
 from ..pickle import Machine, Record, Unpickled, bytes_of, is_count, malformed, plain
 from .storages import Storage
@@ -16,7 +16,7 @@ from .storages import Storage
 MAGIC = re.compile(rb"\x80.(\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19|L119547037146038801333356L", re.DOTALL)
 
 
-def load_stream(data: Data) -> Unpickled:
+def load_stream(data: Data, file: Location | None = None) -> Unpickled:
     """The first save in `data`."""
     storages: dict[str, Storage] = {}
     windows: list[tuple[Storage, Storage, int]] = []
@@ -33,7 +33,7 @@ def load_stream(data: Data) -> Unpickled:
                 return windows[-1][0]
         raise Damaged("its pickle has a malformed reference to a storage")
 
-    machine = Machine(data, persistent)
+    machine = Machine(data, persistent, file=file)
     if not MAGIC.match(data.read(0, min(data.size, 32))):
         raise Damaged("it is not a torch file")
     _, version, _, saved, keys = (machine.load() for _ in range(5))

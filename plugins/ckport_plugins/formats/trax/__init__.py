@@ -138,7 +138,7 @@ def _parsed(file: Location, context: Context) -> Checkpoint | None:
     view = file.decompressed
     if not view.head:
         raise Damaged("the file is empty")
-    return read_pickle(view.data(), context.registry) if Pickle().sniff(view) else None
+    return read_pickle(view.data(), context.registry, file=file) if Pickle().sniff(view) else None
 
 
 def _step_in(file: Location, context: Context) -> int | None:
