@@ -10,7 +10,6 @@ from support import ROOT, floats
 
 FLAG = re.compile(r"(?<![\w-])(--(?!upgrade)[a-z]{2,}|-t)\b")  # pip's --upgrade is no flag of ours
 COMMAND_LINE = ("ckport/cli/", "ckport/_contract/commands.py", "ckport_plugins/commands/")
-STILL_NAMING_FLAGS = ("formats/trax_trajectories.py",)
 
 
 def flags_in(source):
@@ -23,7 +22,7 @@ def flags_in(source):
 def test_no_text_outside_the_command_line_names_a_flag():
     assert flags_in('"Example: -t x"\nnote(f"{x}: pass --from y")') == [": pass --from y"]
     files = [*(ROOT / "core/ckport").rglob("*.py"), *(ROOT / "plugins/ckport_plugins").rglob("*.py")]
-    library = [file for file in files if not any(part in file.as_posix() for part in COMMAND_LINE + STILL_NAMING_FLAGS)]
+    library = [file for file in files if not any(part in file.as_posix() for part in COMMAND_LINE)]
     assert {file.name: found for file in library if (found := flags_in(file.read_text("utf-8")))} == {}
 
 
