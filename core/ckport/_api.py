@@ -74,7 +74,7 @@ def open(
         on_failure.callback(operation.storage.close)
         ckpt = request.open(operation)[1]
         on_failure.pop_all()
-    return Checkpoint.unchecked(dict(ckpt.items()), dict(ckpt.kinds), ckpt.metadata, operation.storage.close)
+    return Checkpoint.unchecked(*ckpt.folded(), ckpt.metadata, operation.storage.close)
 
 
 def load(

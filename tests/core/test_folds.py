@@ -98,6 +98,14 @@ def test_a_fold_is_written_as_its_leaves_would_be(tmp_path_factory, suffix, log)
             assert_same(found, wanted)
 
 
+@given(trees(VALUES), trees(VALUES), trees(VALUES))
+@settings(max_examples=200)
+def test_diff_finds_in_folds_what_it_finds_without(same, ours, theirs):
+    a = [same, ours, [same, 1, ours]]
+    for b in ([same, theirs, [same, 1.0]], {"0": same, "1": theirs, "2": {"0": same}}, [same, ours, []], a):
+        assert repr(ckport.diff(folded(a), folded(b))) == repr(ckport.diff(a, b))
+
+
 def test_a_fold_does_not_change_with_the_list_that_it_was_made_of():
     rows = [{"step": step} for step in range(1000)]
     ckpt = Checkpoint.from_tree(rows)

@@ -20,6 +20,7 @@ from ..._ir.recipes.computing import as_array
 from ..._ir.tensor import Tensor
 from ..._ir.tree import Empty, Leaf, describe
 from . import renames
+from .folded import without_equal_values
 from .measuring import is_number
 from .result import Change, Diff
 
@@ -55,6 +56,7 @@ class _Errors(NamedTuple):
 
 
 def compare(a: Checkpoint, b: Checkpoint, tolerance: Tolerance | None, scheduler: Scheduler) -> Diff:
+    a, b, equal = without_equal_values(a, b, untyped=True)
     shared, removed, added = _pair(a, b)
     changed, tolerated = list[Change](), list[Change]()
     found = scan(dict.fromkeys((a[old], b[new]) for old, new in shared.items()), tolerance, scheduler)
@@ -70,7 +72,7 @@ def compare(a: Checkpoint, b: Checkpoint, tolerance: Tolerance | None, scheduler
         renamed=tuple((old, new) for new, old in renamed.items()),
         changed=tuple(dataclasses.replace(each, same_as=moved.get(shared[each.path])) for each in changed),
         tolerated=tuple(tolerated),
-        identical=len(shared) - len(changed) - len(tolerated),
+        identical=equal + len(shared) - len(changed) - len(tolerated),
     )
 
 

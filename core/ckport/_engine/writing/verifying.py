@@ -8,6 +8,7 @@ from ..._ir.errors import Error
 from ..._ir.paths import Path, quote_path, untyped
 from ..._ir.tensor import Tensor
 from ..._ir.tree import Empty, Leaf, describe
+from ..comparing.folded import without_equal_values
 
 
 def verify(written: Checkpoint, found: Checkpoint, holds: Holds, checksums: Checksums) -> None:
@@ -32,6 +33,7 @@ def is_same(written: Checkpoint, found: Checkpoint, holds: Holds, memory: int) -
 
 def _paired_tensors(written: Checkpoint, found: Checkpoint, holds: Holds) -> dict[Path, tuple[Tensor, Tensor]]:
     """Raises `Error` if the two differ in anything but the tensors' bytes."""
+    written, found, _ = without_equal_values(written, found, untyped=False)
     wanted, got = dict(written.items()), dict(found.items())
     if wanted.keys() != got.keys():
         wanted, got = by_stored_name(written, holds), by_stored_name(found, holds)
