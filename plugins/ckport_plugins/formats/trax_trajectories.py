@@ -51,7 +51,8 @@ class Trajectories(Format):
         shards = {}
         for name in source.walk():
             try:
-                shards[name] = _trajectories(read_pickle((source / name).data(), context.registry).to_nodes())
+                file = source / name
+                shards[name] = _trajectories(read_pickle(file.data(), context.registry, file=file).to_nodes())
             except Damaged as error:
                 note(f"The shard {source / name} was skipped: {error.cause}.", loss=True)
         if not shards:
