@@ -1,6 +1,8 @@
 """Where real object stores differ from a disk: permissions, placeholders, and each one's own habits."""
 
 import logging
+import threading
+import time
 
 import fsspec
 import numpy as np
@@ -198,6 +200,24 @@ def test_a_copy_that_the_store_only_starts_is_waited_for(mounted, monkeypatch):
     monkeypatch.setattr(filesystem, "COPY_PATIENCE", 0)
     with pytest.raises(ckport.Error, match="did not finish copying"):
         ckport.save(TREE, "az://container/y.npz")
+
+
+class Ftp(Flat):
+    """One connection, on which a second command would garble the first one's answer."""
+
+    connection = threading.Lock()
+
+    def cat_file(self, path, **options):
+        assert self.connection.acquire(blocking=False)
+        time.sleep(0.02)
+        self.connection.release()
+        return super().cat_file(path, **options)
+
+
+def test_a_store_with_one_connection_is_asked_by_one_thread_at_a_time(mounted):
+    mounted("ftp", Ftp)
+    ckport.save(tree := {"w": floats(3 << 20)}, "ftp://127.0.0.1/x.safetensors")
+    assert same(ckport.load("ftp://127.0.0.1/x.safetensors"), tree)
 
 
 @pytest.mark.parametrize("name", ["owner/typo", "datasets/owner/typo", "owner/typo/model.safetensors"])

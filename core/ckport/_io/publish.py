@@ -22,6 +22,7 @@ from .local import UNSUPPORTED, LocalStore, exchange, links_under, real_name
 from .location import leads_outside
 
 _NO_LINKS = (errno.EPERM, errno.EACCES, errno.EXDEV, errno.EMLINK, *UNSUPPORTED)
+_MOVES_AT_ONCE = 8  # on a remote store, where each is several requests
 
 
 class Swap:
@@ -31,7 +32,8 @@ class Swap:
 
     def run(self, incoming: list[str], outgoing: list[str], *, sync: bool) -> None:
         """Move `incoming` from the stage's `new/` to the base directory, and remove what is only in `outgoing`."""
-        if len(incoming) != 1 or outgoing not in ([], incoming) or not self._rename(f"new/{incoming[0]}", incoming[0]):
+        is_one = len(incoming) == 1 and (not outgoing or (outgoing == incoming and self._is_same_kind(incoming[0])))
+        if not is_one or not self._rename(f"new/{incoming[0]}", incoming[0]):
             self._journalled(incoming, outgoing, sync)
         if sync:
             self._sync_directories(incoming)
@@ -93,6 +95,13 @@ class Swap:
         shown = f"{self._stage}/current/{name}"
         return os.path.isdir(shown) or (os.path.exists(shown) and os.stat(shown).st_nlink == 1)
 
+    def _is_same_kind(self, name: str) -> bool:
+        """A disk refuses to move a file over a directory, but an object store would keep both."""
+        if self._store.is_local:
+            return True
+        new, old = self._store.stat(f"{self._stage}/new/{name}"), self._store.stat(f"{self._base}/{name}")
+        return new is None or old is None or new.is_dir == old.is_dir
+
     def _is_linked(self, name: str) -> bool:
         place = f"{self._base}/{name}"
         return os.path.islink(place) and os.readlink(place) == self._link_text(name)
@@ -114,10 +123,29 @@ class Swap:
             self._settle(incoming, outgoing)
             raise
         try:
-            self._settle(incoming, outgoing)
+            if self._store.is_local:
+                self._settle(incoming, outgoing)
+            else:
+                self._move_in(incoming)
+                self._finish(outgoing)
         finally:
             if self.is_pending:  # past the point of no return, an interruption must not stop it half-way
                 self._settle(incoming, outgoing)
+
+    def _move_in(self, names: list[str]) -> None:
+        """All but the commit file side by side, and then that."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        def move(name: str) -> None:
+            self._store.move(f"{self._stage}/new/{name}", f"{self._base}/{name}")
+
+        pool = ThreadPoolExecutor(_MOVES_AT_ONCE, "ckport-publish")
+        try:
+            list(pool.map(move, names[:-1]))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        for name in names[-1:]:
+            move(name)
 
     def _settle(self, incoming: list[str], outgoing: list[str], gone: Collection[str] = ()) -> None:
         """Bring the base directory to the side that the stage says has won, but for what is `gone`. Safe to repeat."""
@@ -133,10 +161,13 @@ class Swap:
             for name in names:
                 if store.stat(f"{stage}/{side}/{name}") is not None:
                     store.move(f"{stage}/{side}/{name}", f"{self._base}/{name}")
-        for name in outgoing:
-            while (name := name.rpartition("/")[0]) and store.remove_if_empty(f"{self._base}/{name}"):
-                pass
-        store.remove(f"{stage}/journal")
+        self._finish(outgoing)
+
+    def _finish(self, outgoing: list[str]) -> None:
+        for name in dict.fromkeys(name.rpartition("/")[0] for name in outgoing):
+            while name and self._store.remove_if_empty(f"{self._base}/{name}"):
+                name = name.rpartition("/")[0]
+        self._store.remove(f"{self._stage}/journal")
         self.is_pending = False
 
     def _link_old(self, names: list[str]) -> bool:

@@ -10,7 +10,7 @@ from ckport import Stat, note
 
 from . import unlisted
 from .client import Client, Refused
-from .filesystem import DIRECTORY
+from .filesystem import DIRECTORY, is_stage
 from .objects import ObjectStore
 from .parts import side_by_side
 
@@ -65,6 +65,12 @@ class BucketStore(ObjectStore):
     def lock(self, directory: str) -> AbstractContextManager[None]:  # type: ignore[override]
         self._is_writing = True  # a writer must not take what it knows of for all that is there
         return super().lock(directory)
+
+    def remove(self, path: str) -> None:
+        if is_stage(path):  # it is a directory, which saves asking
+            self._remove(path, True)
+        else:
+            super().remove(path)
 
     def remove_if_empty(self, path: str) -> bool:
         if self.list(path):

@@ -3,8 +3,10 @@
 import os
 import random
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote, unquote
 
@@ -19,6 +21,7 @@ FIRST_PAUSE = 0.2  # seconds; each later pause is twice as long
 _PASSING_STATUS = (408, 429, 500, 502, 503, 504)
 # By name, because each belongs to an optional library: aiohttp, botocore, httpx, requests, urllib3.
 _PASSING_CLASS = re.compile(r"Connection|Timeout|IncompleteRead|Payload|Checksum|HTTPClient|Transport|ResponseParser")
+_ONE_CONNECTION = re.compile(r"(.*::)?(ftp|sftp|ssh)://", re.IGNORECASE)  # which threads cannot share
 _SECRET_VARIABLE = re.compile(r"SECRET|TOKEN|PASSWORD|_KEY(_ID)?$")
 
 
@@ -32,6 +35,7 @@ class Client:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._url, self._options = url, options
         self._is_down = False
+        self._turn = threading.RLock() if _ONE_CONNECTION.match(url) else nullcontext()
 
     def call(self, doing: str, subject: str, action: Callable[[], T], *expected: type[OSError]) -> T:
         """The result of an action that is safe to repeat. Any fault but the `expected` ones becomes an `Error`."""
@@ -49,7 +53,8 @@ class Client:
             if attempt:
                 time.sleep(FIRST_PAUSE * 2 ** (attempt - 1) * random.uniform(0.5, 1))
             try:
-                result = action()
+                with self._turn:
+                    result = action()
             except Error:
                 raise
             except Exception as error:

@@ -153,11 +153,8 @@ class RemoteStore(Store):
         return True
 
     def move(self, source: str, target: str) -> None:
-        stat, there = self.stat(source), self.stat(target)
-        if stat is None:
+        if (stat := self.stat(source)) is None:
             raise Error("another process has removed it.").at(self.url(source), "move")
-        if there is not None and there.is_dir != stat.is_dir:
-            raise IsADirectoryError(self.url(target)) if there.is_dir else NotADirectoryError(self.url(target))
         if stat.is_dir:
             for name in self.list(source):
                 self.move(f"{source}/{name}", f"{target}/{name}")
@@ -259,11 +256,15 @@ class RemoteStore(Store):
             yield
 
     def is_abandoned(self, directory: str) -> bool:
-        if not _STAGE.fullmatch(directory.rpartition("/")[2]):
+        if not is_stage(directory):
             return False
         # Claims are made under the lock, as is this call, so a directory without an owner is not about to get one.
         owner = Holder.of(self, f"{directory}/owner")
         return owner is None or owner.process in self._lapsed or owner.is_gone()
+
+
+def is_stage(path: str) -> bool:
+    return _STAGE.fullmatch(path.rpartition("/")[2]) is not None
 
 
 class Upload:
