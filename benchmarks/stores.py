@@ -156,8 +156,9 @@ def compare(directory, link, rounds, memory):
     base = best(*rclone(up.connections), source, f":s3:{theirs}")
     show("up: rclone", base, base)
     show("up: ckport, without the read-back", up, base)
-    verified = best(*ckport, source, ours)
-    show("up: ckport, verified", verified, base)
+    show("up: ckport, verified by the store's checksum", best(*ckport, source, ours), base)
+    unread, read = (best(*ckport, source, f"s3://{BUCKET}/ours.pt", *flags) for flags in (["--no-verify"], []))
+    show("up: ckport, as a zip archive that is read back", read, base)
     for client in ("s3fs", "obstore"):
         show(f"up: {client}", best(*CLIENTS, client, "up", source, theirs, up.connections), base)
 
@@ -168,7 +169,7 @@ def compare(directory, link, rounds, memory):
     for client in ("s3fs", "obstore"):
         show(f"down: {client}", best(*CLIENTS, client, "down", copy, theirs, down.connections, downloads=True), base)
     show("store to store: ckport", best(*ckport, ours, f"s3://{BUCKET}/again.safetensors", "--no-verify"), base)
-    print(f"\nThe read-back adds {verified.seconds - up.seconds:.1f} s to an upload. The target is 1.5 times rclone.")
+    print(f"\nThe read-back adds {read.seconds - unread.seconds:.1f} s to an upload. The target is 1.5 times rclone.")
 
 
 def main():

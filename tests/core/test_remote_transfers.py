@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import pickle
 import random
 import threading
@@ -19,11 +20,14 @@ import ckport
 from ckport._io import uploads
 from ckport._io.read_ahead import ReadAhead
 from ckport._io.scheduler import Scheduler
+from ckport_plugins.formats import safetensors as safetensors_format
 from ckport_plugins.stores import gcs as gcs_module
 from ckport_plugins.stores import parts, reading
 from ckport_plugins.stores import s3 as s3_module
-from servers import Crowd, gcs, serving  # noqa: F401
+from servers import Crowd, bucket, gcs, serving  # noqa: F401
 from support import bits, floats
+
+# ruff: noqa: F811
 
 STRIDE = 1 << 19
 TREE = {"w": np.random.default_rng(0).random((1024, 2048), np.float32)}
@@ -105,9 +109,9 @@ def test_from_store_to_store_both_sides_have_many_connections(s3, tmp_path):
     tree = {f"w{n}": row for n, row in enumerate(np.split(TREE["w"], 16))}
     safetensors.numpy.save_file(tree, tmp_path / "x.safetensors")
     with serving(tmp_path) as web:
-        web.crowd, s3.crowd = Crowd(is_large_read, 10), Crowd(is_part, 10)
+        web.crowd, s3.crowd = Crowd(is_large_read, 10), Crowd(is_part, 8)
         ckport.convert(f"{web.url}/x.safetensors", s3.at("y.npz"))
-    assert min(web.crowd.most, s3.crowd.most) >= 10
+    assert min(web.crowd.most, s3.crowd.most) >= 8
     found = np.load(io.BytesIO(s3.get("y.npz")))
     assert all(bits(found[name]) == bits(row) for name, row in tree.items())
 
@@ -120,13 +124,48 @@ def test_the_copy_that_publishes_a_large_file_is_made_of_many_at_once(s3, monkey
     assert s3.get("x.safetensors") == safetensors.numpy.save(TREE)
 
 
-def test_gcs_gets_a_large_file_as_parts_and_keeps_none(gcs, monkeypatch):  # noqa: F811
+def test_gcs_gets_a_large_file_as_parts_and_keeps_none(gcs, monkeypatch):
     monkeypatch.setattr(gcs_module, "_MOST_JOINED", 3)
     gcs.crowd = Crowd(lambda request: int(request.headers.get("Content-Length", 0)) > STRIDE, 10)
     ckport.save(TREE, gcs.at("x.safetensors"))
     assert gcs.crowd.most >= 10
     assert gcs.names() == ["x.safetensors"]
     assert gcs.get("x.safetensors") == safetensors.numpy.save(TREE)
+
+
+@pytest.mark.parametrize("count", [1 << 16, 1 << 19])  # with one request, and in parts
+def test_a_tensor_that_the_store_vouches_for_is_not_read_back(bucket, count):
+    assert ckport.save({"w": floats(count)}, bucket.at("x.safetensors")).verified
+    assert fetched(bucket) < 2 * count
+
+
+def test_a_store_whose_tags_are_no_checksums_vouches_for_nothing(s3, monkeypatch):
+    def answer(request, body, real=s3.answer):
+        status, headers, content = real(request, body)
+        return status, headers | ({"ETag": '"opaque"'} if request.command in ("GET", "HEAD") else {}), content
+
+    monkeypatch.setattr(s3, "answer", answer)
+    ckport.save({"w": floats(1 << 19)}, s3.at("x.safetensors"))
+    assert fetched(s3) > 1 << 21
+
+
+def test_bytes_that_change_on_their_way_to_the_store_are_found(bucket, monkeypatch):
+    def answer(request, body, real=bucket.answer):
+        return real(request, body.replace(b"\x07" * 8, b"\x08" * 8, 1))
+
+    monkeypatch.setattr(bucket, "answer", answer)
+    with pytest.raises(ckport.Error, match="'w' has other bytes"):
+        ckport.save({"w": np.full(1 << 21, 7, "u1")}, bucket.at("x.safetensors"))
+    assert bucket.names() == []
+
+
+def test_a_header_that_points_at_another_tensor_is_found_though_the_store_vouches(s3, monkeypatch):
+    def swapped(header, **options):
+        return json.dumps({"a": header["b"], "b": header["a"]}, **options)
+
+    monkeypatch.setattr(safetensors_format, "json", SimpleNamespace(dumps=swapped))
+    with pytest.raises(ckport.Error, match="'a' has other bytes"):
+        ckport.save({"a": floats(1 << 17), "b": floats(1 << 17, seed=1)}, s3.at("x.safetensors"))
 
 
 def test_parts_that_outgrow_the_memory_wait_in_temporary_files(s3, monkeypatch):
@@ -141,6 +180,19 @@ def test_parts_that_outgrow_the_memory_wait_in_temporary_files(s3, monkeypatch):
     assert s3.get("x.safetensors") == safetensors.numpy.save(TREE)
 
 
+def test_a_temporary_file_that_changes_a_part_is_found(s3, monkeypatch):
+    class Faulty(io.BufferedRandom):
+        def write(self, chunk):
+            return super().write(bytes(len(chunk)))
+
+    monkeypatch.setattr(s3_module, "_EQUAL_PARTS", 2)
+    monkeypatch.setattr(s3_module, "_GROWTH", 1)
+    monkeypatch.setattr(parts.tempfile, "TemporaryFile", lambda **_: Faulty(io.BytesIO()))
+    with pytest.raises(ckport.Error, match="temporary file gave back other bytes"):
+        ckport.save(TREE, s3.at("x.safetensors"))
+    assert s3.names() == []
+
+
 def test_ten_thousand_parts_hold_the_largest_object(monkeypatch):
     monkeypatch.undo()
     sizes, sent = [], 0
@@ -151,7 +203,7 @@ def test_ten_thousand_parts_hold_the_largest_object(monkeypatch):
     assert 5 << 20 <= min(sizes) <= max(sizes) <= 5 << 30
 
 
-@pytest.mark.parametrize(("memory", "at_once"), [(1, 1), (128_000_000, 3), (256_000_000, 7), (1_000_000_000, 29)])
+@pytest.mark.parametrize(("memory", "at_once"), [(1, 1), (160_000_000, 3), (256_000_000, 7), (1_000_000_000, 43)])
 def test_the_memory_decides_how_many_parts_are_sent_at_once(memory, at_once, monkeypatch):
     started, go, finish_one = [], threading.Event(), uploads.Uploads._finish_one
     monkeypatch.setattr(uploads.Uploads, "_finish_one", lambda self: go.set() or finish_one(self))
@@ -202,13 +254,13 @@ def test_reading_ahead_gives_the_right_bytes_and_wastes_little_in_any_order(orde
 def test_more_memory_means_more_connections(tmp_path):
     (tmp_path / "x").write_bytes(SOURCES["plain"]())
     most = {}
-    for memory in (8 << 20, 32 << 20):
+    for memory in (20 << 20, 80 << 20):
         with serving(tmp_path) as web, ckport.open(f"{web.url}/x") as ckpt:
             web.crowd = Crowd(is_large_read, 10)
             with Scheduler(ckpt.values(), memory) as scheduler:
                 next(scheduler.buffers(ckpt["w",]))
         most[memory] = web.crowd.most
-    assert 2 <= most[8 << 20] <= 4 < 10 <= most[32 << 20]
+    assert 2 <= most[20 << 20] <= 4 < 10 <= most[80 << 20]
 
 
 def test_a_tie_that_is_written_twice_is_fetched_ahead_twice(s3):

@@ -84,6 +84,10 @@ class Store(ABC):
         """
         return self.create(path)
 
+    def vouches_for(self, path: str) -> bool:
+        """Whether the store's own checksum of a file from `upload` is that of the bytes that were written to it."""
+        return False
+
     def move(self, source: str, target: str) -> None:
         """Move a file, over any file at `target`, or a directory to a free name. Makes missing parents."""
         raise _read_only(self, target)

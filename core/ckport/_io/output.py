@@ -8,7 +8,7 @@ from typing import Self
 
 from zlib_ng.zlib_ng import crc32
 
-from .._contract.stores import StoreWriter
+from .._contract.stores import Store, StoreWriter
 from .._ir.checksums import RangeChecksums
 from .._ir.data import CHUNK, Bytes, Data, discard
 from .._ir.errors import Error
@@ -31,6 +31,8 @@ class Checksums:
 
     def __init__(self, scheduler: Scheduler, advance: Advance = ignore_progress) -> None:
         self.scheduler, self.advance = scheduler, advance
+        #: The large tensors that were uploaded whole and as they are, by their store, their file and their offset.
+        self.uploaded: dict[tuple[Store, str, int], Tensor] = {}
         self._whole: dict[Tensor, int] = {}
         self._ranges: dict[Tensor, RangeChecksums] = {}
 
@@ -81,8 +83,15 @@ class Checksums:
 class Output:
     """A file being written. Use it in a `with` block; large tensors may still be streaming when the block ends."""
 
-    def __init__(self, sink: StoreWriter, checksums: Checksums, compress: str | None = None) -> None:
+    def __init__(
+        self,
+        sink: StoreWriter,
+        checksums: Checksums,
+        compress: str | None = None,
+        file: tuple[Store, str] | None = None,
+    ) -> None:
         self._sink = Compressing(sink, compress) if compress else sink
+        self._file = None if compress else file  # where the bytes end up as they are
         self._checksums, self._scheduler = checksums, checksums.scheduler
         self._lock = threading.Lock()
         self._buffer, self._offset = bytearray(), 0
@@ -112,6 +121,8 @@ class Output:
             return
         stop = tensor.data.checked_stop(start, stop)
         if not self._sink.seekable:
+            if self._file is not None and stop - start == tensor.nbytes:
+                self._checksums.uploaded[*self._file, self.tell()] = tensor
             self._checksums.pour(tensor, start, stop, self.write)
         elif stop > start:
             shift = self._skip(stop - start) - start

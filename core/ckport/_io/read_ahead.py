@@ -53,7 +53,7 @@ class ReadAhead:
     """Until it is closed, the reads of the files that it was told of go through it, from any thread."""
 
     def __init__(self, memory: int) -> None:
-        self._memory = memory
+        self.memory = memory
         self._segments: list[_Segment] = []
         # Each file's segments, by the multiple of its stride that they lie in.
         self._cells: dict[OpenFile, defaultdict[int, list[_Segment]]] = {}
@@ -157,10 +157,10 @@ class ReadAhead:
     def _fetch_from(self, first: _Segment) -> None:
         from concurrent.futures import ThreadPoolExecutor
 
-        for stale in [each for each in self._held if self._read - each.wanted_at > 2 * self._memory]:
+        for stale in [each for each in self._held if self._read - each.wanted_at > 2 * self.memory]:
             self._wasted += stale.size
             self._drop(stale)
-        if self._wasted > self._memory + self._read // _WASTE:
+        if self._wasted > self.memory + self._read // _WASTE:
             return
         self._pool = self._pool or ThreadPoolExecutor(MOST_CONNECTIONS, "ckport-fetch")
         held, ahead = sum(map(_cost, self._held)), 0
@@ -169,7 +169,7 @@ class ReadAhead:
                 continue
             if segment.content is None:
                 # The further ahead one reader is, the more it leaves for the others.
-                if held + _cost(segment) + ahead // 4 > self._memory:
+                if held + _cost(segment) + ahead // 4 > self.memory:
                     return
                 segment.content = self._pool.submit(segment.file.reader.pread, segment.start, segment.size)
                 self._held.add(segment)

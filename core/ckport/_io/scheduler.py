@@ -30,10 +30,8 @@ MEMORY = 256_000_000
 _THREADS = min(max(os.cpu_count() or 2, 2), 8)  # reading, checksums, decompression and NumPy all release the GIL
 _QUEUED = 64  # a queued job may hold a file open
 _TILES_PER_THREAD = 4  # its tile, and the buffers of a pass over a block
-# Of the memory, a quarter is for what is fetched ahead and a quarter for what is being sent. A store's client and
-# Python itself take over a third, so tiles that are read from a remote store must be smaller.
-_TRANSFER_SHARE = 4
-_REMOTE_TILE_SHARE = 4
+_CLIENT = 96_000_000  # what Python, NumPy and a store's client take before any byte moves
+_REMOTE_TILE_SHARE = 4  # beside them and the transfers, tiles must be this much smaller
 
 
 class Scheduler:
@@ -44,7 +42,8 @@ class Scheduler:
         self._plan = Plan(memory // (_THREADS * _TILES_PER_THREAD))
         self._remote_tile = max(self._plan.tile // _REMOTE_TILE_SHARE, CHUNK)
         self._extents, self._ahead = Extents(), read_ahead(memory)
-        self._uploads = Uploads(memory // _TRANSFER_SHARE)
+        self._uploads = Uploads(_transfer_share(memory))
+        self._reads_remote = False
         self._pool: ThreadPoolExecutor | None = None
         self._jobs: deque[Future[Any]] = deque()
         self._is_stopping = False
@@ -69,7 +68,7 @@ class Scheduler:
             return
         for file, start, stop in self._extents.of(data):
             self._ahead.expect(file, start, stop)
-            self._plan.tile = self._remote_tile
+            self._plan.tile, self._reads_remote = self._remote_tile, True
 
     def data(self, tensor: Tensor) -> Data:
         if type(tensor.data) is Range:
@@ -126,6 +125,8 @@ class Scheduler:
 
     def in_background(self, size: int, send: Callable[[], Any]) -> Future[Any]:
         """Start a request that holds `size` bytes, once there is room for them."""
+        if self._reads_remote:
+            self._ahead.memory = self._uploads.memory = _transfer_share(self.memory, is_both_ways=True)
         return self._uploads.start(size, send)
 
     def check_running(self) -> None:
@@ -167,7 +168,13 @@ class Scheduler:
 
 
 def read_ahead(memory: int) -> ReadAhead:
-    return ReadAhead(memory // _TRANSFER_SHARE)
+    return ReadAhead(_transfer_share(memory))
+
+
+def _transfer_share(memory: int, *, is_both_ways: bool = False) -> int:
+    """The bytes that may be on their way in one direction. The client's copies of them take half as much again."""
+    spare = max(memory - _CLIENT, memory // 4)
+    return int(spare * (0.22 if is_both_ways else 0.4))
 
 
 def _grouped(cuts: Sequence[int] | None, start: int, stop: int, size: int) -> list[tuple[int, int]]:

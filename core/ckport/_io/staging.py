@@ -116,8 +116,9 @@ class Staging(Draft):
             raise Error(f"{error.strerror}; what is left of it is in {hidden}") from error
 
     def _open(self, name: str, compress: str | None) -> Output:
-        self._sinks.append(sink := self.store.upload(f"{self._root}/{name}", self._scheduler.in_background))
-        return Output(sink, self.checksums, compress)
+        path = f"{self._root}/{name}"
+        self._sinks.append(sink := self.store.upload(path, self._scheduler.in_background))
+        return Output(sink, self.checksums, compress, (self.store, path))
 
     def _entries(self, outgoing: set[str]) -> list[str]:
         """What must be moved, in order. On a disk, a new directory counts as one entry."""

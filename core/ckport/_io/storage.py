@@ -87,6 +87,10 @@ class OpenFile:
         self.reader = connection.store.open(path, stat)
         self.pread, self.stride, self.is_local = self.reader.pread, self.reader.stride, connection.store.is_local
 
+    @property
+    def store(self) -> Store:
+        return self._connection.store
+
     def pread_into(self, offset: int, out: Any) -> bool:
         return type(self.reader) is LocalReader and self.reader.pread_into(offset, out)
 

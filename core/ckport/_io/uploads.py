@@ -17,7 +17,7 @@ class Uploads:
     """For the one thread that runs a writer."""
 
     def __init__(self, memory: int) -> None:
-        self._memory = memory
+        self.memory = memory
         self._pool: ThreadPoolExecutor | None = None
         self._running: dict[Future[Any], int] = {}  # with the bytes that each holds
 
@@ -27,7 +27,7 @@ class Uploads:
 
         self._pool = self._pool or ThreadPoolExecutor(MOST_CONNECTIONS, "ckport-send")
         size = max(size, _LEAST)
-        while len(self._running) >= MOST_CONNECTIONS or (self._running and self._held() + size > self._memory):
+        while len(self._running) >= MOST_CONNECTIONS or (self._running and self._held() + size > self.memory):
             self._finish_one()
         future = self._pool.submit(contextvars.copy_context().run, send)
         self._running[future] = size

@@ -19,10 +19,12 @@ class BucketStore(ObjectStore):
     """`start` is the path that the user named."""
 
     PERMISSION: ClassVar[str]  # to list
+    CHECKSUM: ClassVar[str]  # the field of `info` that the store computes from an object's bytes
     lists_all = True
 
     def __init__(self, fs: Any, client: Client, origin: str, start: str) -> None:
         super().__init__(fs, client, origin)
+        self.checksums: dict[str, str] = {}  # of the files that were uploaded, as the store should report them
         self._start = start
         self._files: set[str] = set()  # those that have been found
         self._usual: Sequence[str] | None = None
@@ -61,6 +63,12 @@ class BucketStore(ObjectStore):
         outcome = "only a model's usual files were looked for" if is_model else "side files may have been missed"
         note(f"{self.url(path)} cannot be listed without {self.PERMISSION}, so {outcome}.", loss=not is_model)
         return names
+
+    def vouches_for(self, path: str) -> bool:
+        if path not in self.checksums:
+            return False
+        reported = self.call("read", path, lambda: self._info(path)).get(self.CHECKSUM, "")
+        return bool(reported.strip('"') == self.checksums[path])
 
     def lock(self, directory: str) -> AbstractContextManager[None]:  # type: ignore[override]
         self._is_writing = True  # a writer must not take what it knows of for all that is there

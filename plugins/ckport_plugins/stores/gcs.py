@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 from contextlib import suppress
 from functools import cache
 from typing import IO, Any
@@ -19,6 +20,7 @@ _MOST_JOINED = 32  # objects, with one request
 
 class GcsStore(BucketStore):
     PERMISSION = "storage.objects.list"
+    CHECKSUM = "crc32c"
 
     @classmethod
     def _reach(
@@ -73,8 +75,18 @@ class _Composed(PartWriter):
     """What a failure leaves of its parts goes with the staging directory."""
 
     def __init__(self, store: GcsStore, path: str, background: Background) -> None:
+        import google_crc32c
+
         super().__init__(background)
-        self._store, self._path = store, path
+        self._store, self._path, self._crc32c = store, path, google_crc32c.Checksum()
+
+    def pwrite(self, offset: int, chunk: bytes | bytearray | memoryview) -> None:
+        self._crc32c.update(bytes(chunk))
+        super().pwrite(offset, chunk)
+
+    def close(self) -> None:
+        super().close()
+        self._store.checksums[self._path] = base64.b64encode(self._crc32c.digest()).decode()
 
     def send_whole(self, content: bytes) -> None:
         self._store.put(self._path, content)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import io
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import IO, Any, TypeVar
+
+from zlib_ng.zlib_ng import crc32
 
 from ckport import Error
 
@@ -19,6 +21,7 @@ Background = Callable[[int, Callable[[], Any]], Future[Any]]
 
 PART = 1 << 23  # a file up to this size is written with one request, and a larger part waits in a temporary file
 _MOST_SPOOLED = 1 << 32  # bytes of parts that wait in temporary files
+_ELSEWHERE = "Point TMPDIR at a sound disk with room."
 _BODILESS = 16  # requests at once, of those that carry no bytes
 
 
@@ -38,6 +41,18 @@ def side_by_side(request: Callable[[Any], T], subjects: Iterable[Any]) -> list[T
         pool.shutdown(cancel_futures=True)
 
 
+def chunks_of(body: IO[bytes]) -> Iterator[bytes]:
+    body.seek(0)
+    return iter(partial(body.read, 1 << 20), b"")
+
+
+def _crc_of(body: IO[bytes]) -> int:
+    crc = 0
+    for chunk in chunks_of(body):
+        crc = crc32(chunk, crc)
+    return crc
+
+
 class PartWriter(ABC):
     """A new object, which appears whole when it is closed."""
 
@@ -49,6 +64,7 @@ class PartWriter(ABC):
         self._parts: list[Future[Any]] = []
         self._body: IO[bytes] = io.BytesIO()
         self._room = PART
+        self._crc = 0  # of what has gone into a temporary file
 
     @abstractmethod
     def send_whole(self, content: bytes) -> None: ...
@@ -75,12 +91,14 @@ class PartWriter(ABC):
         while rest:
             if not self._room:
                 self._start_part()
+            taken, rest = rest[: self._room], rest[self._room :]
             try:
-                taken = self._body.write(rest[: self._room])
+                self._body.write(taken)
             except OSError as error:
-                remedy = "Point TMPDIR at a disk with room."
-                raise Error(f"a temporary file failed: {error.strerror}", remedy=remedy) from error
-            rest, self._room = rest[taken:], self._room - taken
+                raise Error(f"a temporary file failed: {error.strerror}", remedy=_ELSEWHERE) from error
+            if not isinstance(self._body, io.BytesIO):
+                self._crc = crc32(taken, self._crc)
+            self._room -= len(taken)
 
     def close(self) -> None:
         if isinstance(self._body, io.BytesIO) and not self._parts:
@@ -88,7 +106,7 @@ class PartWriter(ABC):
                 self.send_whole(self._body.getvalue())
             return
         self.size += self._body.tell()
-        last = self._send(len(self._parts) + 1, self._body)
+        last = self._send(len(self._parts) + 1, self._body, self._crc)
         self.join([*(part.result() for part in self._parts), last])
 
     def abort(self) -> None:
@@ -98,8 +116,8 @@ class PartWriter(ABC):
         if not self._parts:
             self.begin()
         size = self._body.tell()
-        self._parts.append(self._background(PART, partial(self._send, len(self._parts) + 1, self._body)))
-        self.size += size
+        self._parts.append(self._background(PART, partial(self._send, len(self._parts) + 1, self._body, self._crc)))
+        self.size, self._crc = self.size + size, 0
         self._room = self.part_size(len(self._parts), self.size)
         if self._room <= PART:
             self._body = io.BytesIO()
@@ -109,6 +127,9 @@ class PartWriter(ABC):
             self._parts[-waiting].result()
         self._body = tempfile.TemporaryFile(prefix="ckport-")  # noqa: SIM115
 
-    def _send(self, number: int, body: IO[bytes]) -> Any:
+    def _send(self, number: int, body: IO[bytes], crc: int) -> Any:
         with body:
+            # A store would vouch for whatever the temporary file gave it.
+            if not isinstance(body, io.BytesIO) and _crc_of(body) != crc:
+                raise Error("a temporary file gave back other bytes", remedy=_ELSEWHERE)
             return self.send_part(number, body)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import IO, Any
 from urllib.parse import unquote
 
@@ -13,16 +15,18 @@ from .buckets import BucketStore
 from .client import Client, status_of
 from .filesystem import RemoteStore
 from .objects import split_login
-from .parts import PART, Background, PartWriter, at_once, side_by_side
+from .parts import PART, Background, PartWriter, at_once, chunks_of, side_by_side
 
 _MOST_COPIED = 1 << 25  # with one request
 _MOST_PARTS, _LARGEST_PART = 10_000, 5 << 30  # S3's limits
 _EQUAL_PARTS, _GROWTH = 5000, 1000  # after so many, a part is this share of all before it
 _CONNECTIONS = 128  # the client's pool, which must not be what limits the requests at once
+_md5 = partial(hashlib.md5, usedforsecurity=False)
 
 
 class S3Store(BucketStore):
     PERMISSION = "s3:ListBucket"
+    CHECKSUM = "ETag"  # made of MD5s, except on some servers and with some kinds of encryption
 
     def __init__(self, options: dict[str, Any], client: Client, start: str) -> None:
         import fsspec
@@ -135,6 +139,7 @@ class _Multipart(PartWriter):
         super().__init__(background)
         self._store, self._path = store, path
         self._id: str | None = None
+        self._digests: dict[int, bytes] = {}  # by the number of a part
 
     def part_size(self, count: int, sent: int) -> int:
         """The file's size is not known, and 10,000 parts must hold S3's 5 TiB. Some servers demand equal parts."""
@@ -145,12 +150,17 @@ class _Multipart(PartWriter):
 
     def send_whole(self, content: bytes) -> None:
         self._store.put(self._path, content)
+        self._store.checksums[self._path] = _md5(content).hexdigest()
 
     def send_part(self, number: int, body: IO[bytes]) -> dict[str, Any]:
         def attempt() -> Any:
             body.seek(0)
             return self._store.fs.call_s3("upload_part", **fields, Body=body)
 
+        digest = _md5()
+        for chunk in chunks_of(body):
+            digest.update(chunk)
+        self._digests[number] = digest.digest()
         fields = {**_address(self._path), "UploadId": self._id, "PartNumber": number}
         return {"PartNumber": number, "ETag": self._store.call("write", self._path, attempt)["ETag"]}
 
@@ -173,6 +183,9 @@ class _Multipart(PartWriter):
             if (stat := self._store.stat(self._path)) is None or stat.size != self.size:
                 raise Error("the store dropped the upload.").at(self._store.url(self._path), "write") from None
         self._id = None
+        if self._digests:
+            joined = b"".join(digest for _, digest in sorted(self._digests.items()))
+            self._store.checksums[self._path] = f"{_md5(joined).hexdigest()}-{len(parts)}"
 
     def abort(self) -> None:
         super().abort()

@@ -1,9 +1,15 @@
 """Holding what a reader finds in a result's files against what its writer was given."""
 
+from collections.abc import Callable
+from functools import cache
+
 from ..._contract.formats import Holds
+from ..._contract.stores import Store
 from ..._io.output import Checksums
 from ..._io.scheduler import Scheduler
+from ..._io.storage import OpenFile
 from ..._ir.checkpoint import Checkpoint, naming_tensors
+from ..._ir.data import Range
 from ..._ir.errors import Error
 from ..._ir.paths import Path, quote_path, untyped
 from ..._ir.tensor import Tensor
@@ -12,13 +18,27 @@ from ..comparing.folded import without_equal_values
 
 
 def verify(written: Checkpoint, found: Checkpoint, holds: Holds, checksums: Checksums) -> None:
-    """Raise `Error` unless the paths, values, dtypes, shapes and the CRC-32 of every tensor are the same."""
+    """Raise `Error` unless the paths, values, dtypes, shapes and the CRC-32 of every tensor are the same.
+
+    A tensor is not read if the reader finds it just where it was written, in a file that its store vouches for.
+    """
     pairs = _paired_tensors(written, found, holds)
+    if checksums.uploaded:
+        vouches = cache(lambda store, path: store.vouches_for(path))
+        for path in [path for path, pair in pairs.items() if _is_vouched_for(*pair, checksums, vouches)]:
+            checksums.advance(pairs.pop(path)[0].nbytes)
     with naming_tensors(found), naming_tensors(written):
         checksums.measure(dict.fromkeys(other for _, other in pairs.values()))
         for path, (tensor, other) in pairs.items():
             if checksums[tensor] != checksums[other]:
                 raise _mismatch(f"{quote_path(path)} has other bytes")
+
+
+def _is_vouched_for(tensor: Tensor, found: Tensor, checksums: Checksums, vouches: Callable[[Store, str], bool]) -> bool:
+    data = found.data
+    if type(data) is not Range or not isinstance(file := data.file, OpenFile):
+        return False
+    return checksums.uploaded.get((file.store, file.path, data.offset)) is tensor and vouches(file.store, file.path)
 
 
 def is_same(written: Checkpoint, found: Checkpoint, holds: Holds, memory: int) -> bool:
