@@ -3,7 +3,7 @@
     python benchmarks/stores.py /some/disk
 
 It needs SeaweedFS's `weed` and `rclone` on PATH (conda-forge has both), and s3fs and obstore. The others get as many
-connections as ckport was seen to use.
+connections as ckport was seen to use. The target is at most 1.5 times rclone's time, up and down.
 """
 
 import argparse
@@ -38,6 +38,7 @@ class Link:
     def __init__(self, upstream, latency, rate):
         self.upstream, self.latency, self.rate = upstream, latency, rate
         self.requests = self.moving = self.most = 0
+        self.copy_started, self.copy_seconds = None, 0  # of the last copy on the server
         loop = asyncio.new_event_loop()
         server = loop.run_until_complete(asyncio.start_server(self.serve, HOST, 0, limit=1 << 18))
         self.url = f"http://{HOST}:{server.sockets[0].getsockname()[1]}"
@@ -47,12 +48,19 @@ class Link:
         from_server, to_server = await asyncio.open_connection(HOST, self.upstream, limit=1 << 18)
         await asyncio.gather(self.carry(from_client, to_server), self.carry(from_server, to_client))
 
+    def count(self, request):
+        self.requests += 1
+        if b"x-amz-copy-source" in request[:4096].lower():
+            self.copy_started = self.copy_started or time.monotonic()
+        elif request.startswith(b"DELETE") and self.copy_started:  # of the copy's source
+            self.copy_started, self.copy_seconds = None, time.monotonic() - self.copy_started
+
     async def carry(self, reader, writer):
         due = 0
         with suppress(ConnectionError):
             while chunk := await reader.read(1 << 18):
                 if REQUEST.match(chunk):
-                    self.requests += 1
+                    self.count(chunk)
                     await asyncio.sleep(self.latency)
                 # A late wake-up is made good, but an idle connection saves nothing up.
                 due = max(due, time.monotonic() - 0.01) + len(chunk) / self.rate
@@ -95,8 +103,6 @@ def make_bucket(port, log):
     while time.monotonic() < deadline:
         with suppress(Exception), socket.create_connection((HOST, port)):
             fs.makedirs(BUCKET, exist_ok=True)
-            fs.pipe_file(f"{BUCKET}/warm", bytes(1 << 20))  # the first write waits for a volume
-            fs.pipe_file(f"{BUCKET}/{time.time()}", b"", mode="create")  # and the first conditional one for its locks
             return
         time.sleep(0.5)
     raise SystemExit(f"SeaweedFS did not start:\n{log.read_text()[-2000:]}")
@@ -153,6 +159,7 @@ def compare(directory, link, rounds, memory):
 
     table("Job", "Seconds", "Times rclone", "Peak MB", "Connections", "Requests")
     up = best(*ckport, source, ours, "--no-verify")
+    publishing = link.copy_seconds
     base = best(*rclone(up.connections), source, f":s3:{theirs}")
     show("up: rclone", base, base)
     show("up: ckport, without the read-back", up, base)
@@ -169,7 +176,8 @@ def compare(directory, link, rounds, memory):
     for client in ("s3fs", "obstore"):
         show(f"down: {client}", best(*CLIENTS, client, "down", copy, theirs, down.connections, downloads=True), base)
     show("store to store: ckport", best(*ckport, ours, f"s3://{BUCKET}/again.safetensors", "--no-verify"), base)
-    print(f"\nThe read-back adds {read.seconds - unread.seconds:.1f} s to an upload. The target is 1.5 times rclone.")
+    print(f"\nOf ckport's upload, {publishing:.1f} s are the server's copy to the final name.")
+    print(f"Reading back adds {read.seconds - unread.seconds:.1f} s, where no checksum of the store stands in for it.")
 
 
 def main():
@@ -194,6 +202,7 @@ def main():
         with seaweed(directory / "server") as port:
             link = Link(port, arguments.latency / 1000, arguments.rate * 1e6)
             os.environ["AWS_ENDPOINT_URL"] = link.url
+            make_source(f"s3://{BUCKET}/warm.safetensors", 1)  # the server's first write takes many seconds
             print(f"{arguments.megabytes} MB, {arguments.latency:g} ms a request, {arguments.rate:g} MB/s a connection")
             compare(directory, link, arguments.rounds, arguments.memory)
 
