@@ -251,6 +251,20 @@ def test_reading_ahead_gives_the_right_bytes_and_wastes_little_in_any_order(orde
     assert sum(file.requests) <= (1.05 * wanted if order == "told" else 1.15 * wanted + 3 * memory)
 
 
+def test_large_tensors_that_are_written_out_of_turn_are_still_fetched_ahead():
+    file, size, asked = File(bytes(128 << 20)), 4 << 20, threading.current_thread()
+    starts, own = range(0, len(file.content), size), []
+    file.reader.pread = lambda *extent: own.append(threading.current_thread() is asked) or file._fetch(*extent)
+    with ReadAhead(8 << 20) as ahead:
+        for start in starts:
+            ahead.expect(file, start, start + size)
+        for start in [*starts[::2], *starts[1::2]]:  # as safetensors takes the wider dtype first
+            for at in range(start, start + size, file.stride):
+                file.pread(at, file.stride)
+    assert sum(own) < len(own) / 5
+    assert sum(file.requests) < 1.2 * len(file.content)
+
+
 def test_more_memory_means_more_connections(tmp_path):
     (tmp_path / "x").write_bytes(SOURCES["plain"]())
     most = {}

@@ -4,8 +4,8 @@ It is told which ranges will be read, and cuts or joins them into *segments* of 
 starts the requests for those that follow, as far as the memory goes, and a segment is dropped once it has been read.
 So only what is wanted is fetched, and a reader that is one thread, such as a decoder, still has many connections.
 
-Reads may come in another order than was told. Then segments lie unread, are given up, and count as waste; while there
-is much of that, each read is a request of its own.
+Reads may come in another order than was told. Then segments lie unread, are given up, and count as waste. While there
+is much of that, it reads ahead only to the end of a range; with far more, each read is a request of its own.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _GAP = 1 << 14  # ranges this close share a request
 _SMALL = 1 << 18  # a writer may take small tensors out of turn, so reading this little says nothing of what follows
-_WASTE = 16  # bytes that are read for each that may be wasted
+_WASTE = 32  # bytes that are read for each that may be wasted
 
 
 @dataclass(eq=False, slots=True)
@@ -160,7 +160,8 @@ class ReadAhead:
         for stale in [each for each in self._held if self._read - each.wanted_at > 2 * self.memory]:
             self._wasted += stale.size
             self._drop(stale)
-        if self._wasted > self.memory + self._read // _WASTE:
+        bearable = self.memory // 2 + self._read // _WASTE
+        if self._wasted > self.memory + 2 * bearable:
             return
         self._pool = self._pool or ThreadPoolExecutor(MOST_CONNECTIONS, "ckport-fetch")
         held, ahead = sum(map(_cost, self._held)), 0
@@ -176,6 +177,8 @@ class ReadAhead:
                 held += _cost(segment)
             segment.wanted_at = self._read
             ahead += _cost(segment)
+            if self._wasted > bearable and not segment.continues:
+                return
 
     def _drop(self, segment: _Segment) -> None:
         segment.content = None
