@@ -33,7 +33,7 @@ class Extents:
             for piece in data.pieces:
                 yield from self._of_piece(piece, data.width)
         else:
-            for each in _sources(data) if isinstance(data, Stream) else data.inputs():
+            for each in _decoded(data) if isinstance(data, Stream) else data.inputs():
                 yield from self.of(each)
 
     def _of_piece(self, piece: Piece, width: int) -> Iterator[Extent]:
@@ -64,7 +64,6 @@ def _remote_file(data: Range) -> OpenFile | None:
     return data.file if data.access() is Access.COSTLY and isinstance(data.file, OpenFile) else None
 
 
-def _sources(stream: Stream) -> list[Data]:
-    """The bytes that a stream decodes, if its function is a `partial` of them. Much larger ones are read in part."""
-    arguments = getattr(stream._make, "args", ())
-    return [each for each in arguments if isinstance(each, Data) and each.size <= 1.1 * stream.size + _FRAMING]
+def _decoded(stream: Stream) -> list[Data]:
+    """The sources that a stream reads whole. Much larger ones are read in part."""
+    return [each for each in stream.sources() if each.size <= 1.1 * stream.size + _FRAMING]

@@ -409,6 +409,10 @@ class Stream(Data):
     def access(self) -> Access:
         return Access.STREAM
 
+    def sources(self) -> list[Data]:
+        """The bytes that it decodes, as far as they are known: the arguments of a function that is a `partial`."""
+        return [each for each in getattr(self._make, "args", ()) if isinstance(each, Data)]
+
     def _counted(self) -> Iterator[Bytes]:
         left = self.size
         last: Bytes = b""

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 SLAB = 1 << 21  # bytes of a block that are in memory at a time, while one piece is read in place
 _GAP = 1 << 12  # it is cheaper to read across a gap this small than to make another call
 _TILE = 256  # elements on a side of a square that a transposition keeps in the cache
+_NARROW = 16  # an axis this short gives no rows that are worth a copy of their own
+_LINE = 64  # bytes of a cache line
 
 
 def element(width: int) -> str:
@@ -163,12 +165,31 @@ def copy_elements(target: NDArray[Any], source: NDArray[Any]) -> None:
     if fast_in == fast_out or math.prod(source.shape) <= _TILE * _TILE:
         target[...] = source
         return
+    rows, columns = source.shape[fast_out], source.shape[fast_in]
+    if min(rows, columns) > _NARROW and rows * columns >= _TILE * _TILE // 4:
+        _copy_planes(target, source, fast_out, fast_in)
+        return
     index: list[Any] = [slice(None)] * source.ndim
     for first_in in range(0, source.shape[fast_in], _TILE):
         index[fast_in] = slice(first_in, first_in + _TILE)
         for first_out in range(0, source.shape[fast_out], _TILE):
             index[fast_out] = slice(first_out, first_out + _TILE)
             target[tuple(index)] = source[tuple(index)]
+
+
+def _copy_planes(target: NDArray[Any], source: NDArray[Any], fast_out: int, fast_in: int) -> None:
+    """Through a scratch tile with padded rows. Rows whose length is a power of two evict each other from the cache."""
+    import numpy as np
+
+    target, source = (np.moveaxis(each, (fast_out, fast_in), (-2, -1)) for each in (target, source))
+    scratch = np.empty((2 * _TILE, _TILE + max(_LINE // source.itemsize, 1)), source.dtype)
+    rows, columns = range(0, source.shape[-2], 2 * _TILE), range(0, source.shape[-1], _TILE)
+    for plane, row, column in product(np.ndindex(source.shape[:-2]), rows, columns):
+        index = (*plane, slice(row, row + 2 * _TILE), slice(column, column + _TILE))
+        part = source[index]
+        held = scratch[: part.shape[0], : part.shape[1]]
+        held[...] = part
+        target[index] = held
 
 
 def _fastest_axis(array: NDArray[Any]) -> int:

@@ -181,7 +181,7 @@ class Tree:
         file = self._directory / AGGREGATE
         data = file.data()
         try:
-            return read_msgpack(data)
+            return read_msgpack(data, file=file)
         except Damaged as error:
             error.within(f"in {file}")
             raise
