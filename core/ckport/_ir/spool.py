@@ -10,7 +10,7 @@ from typing import Any
 from .errors import Error
 
 # Streams share a file, so that thousands need few descriptors. It is freed when its last range is.
-_FULL = 1 << 28
+_FULL = 1 << 26
 
 
 class Spool:
@@ -56,18 +56,18 @@ class Spool:
             return self._file.write(chunk)
 
 
-# Descriptors belong to the process, so all its operations fill the same file.
-_filling: weakref.WeakValueDictionary[str, Spool] = weakref.WeakValueDictionary()
+# Descriptors belong to the process, so its operations share files. Threads that wrote to one would take turns.
+_filling: weakref.WeakValueDictionary[int, Spool] = weakref.WeakValueDictionary()
 _open: weakref.WeakSet[Spool] = weakref.WeakSet()
 
 
 def append(chunk: bytes | memoryview) -> tuple[Spool, int]:
     """Write a chunk out, and return its file and its offset there."""
     with _explaining_failure():
-        file = _filling.get("file")
-        # Files grow with their number, so that a terabyte needs under a hundred.
+        file = _filling.get(threading.get_ident())
+        # Files grow with their number, so that a terabyte needs under two hundred.
         if file is None or file.size >= _FULL * max(len(_open), 1) or file.process != os.getpid():
-            file = _filling["file"] = Spool()
+            file = _filling[threading.get_ident()] = Spool()
             _open.add(file)
         return file, file.append(chunk)
 

@@ -7,6 +7,7 @@ Thousands of thin slices, each of which spans the block, travel as one piece, an
 
 from __future__ import annotations
 
+import copy
 import math
 import threading
 from typing import TYPE_CHECKING, Any
@@ -46,6 +47,7 @@ class Block:
         self.uses: list[Use] = []
         self._lock = threading.Lock()
         self._copied: set[Use] | None = None
+        self._shared: _Pass | None = None  # the pass under way, with which waiting threads help
 
     def add(self, use: Use) -> None:
         self.uses.append(use)
@@ -95,6 +97,8 @@ class Block:
 
         None if another thread is passing over the block, unless the caller will `wait`.
         """
+        if wait and (shared := self._shared) is not None:
+            shared.work()
         if not self._lock.acquire(blocking=wait):
             return None
         try:
@@ -110,18 +114,15 @@ class Block:
             self._lock.release()
 
     def _copy_out(self, wanted: Use) -> None:
-        import numpy as np
-
         waiting = (use for use in self.uses if use.copies is None and use.unread > 0)
         groups = self._grouped([use for use in waiting if use is wanted or not self.is_read_in_place(use)])
         pieces = [group[0].piece if len(group) == 1 else _stacked(group) for group in groups]
-        copies: list[list[Piece]] = [[] for _ in groups]
-        reader = self.reader()
-        for number, part, elements in copying.sweep(reader, pieces, self._width, self._slab):
-            ordered = np.empty(part.shape, elements.dtype)
-            copying.copy_elements(ordered, elements)
-            copies[number].append(Piece.of(_spooled(ordered), Box(part.start, part.shape), self._width))
-        reader.finish()
+        copying_out = _Pass(self.reader(), pieces, self._width, self._slab)
+        self._shared = copying_out
+        try:
+            copies = copying_out.finish()
+        finally:
+            self._shared = None
         for group, piece, found in zip(groups, pieces, copies, strict=True):
             if len(group) == 1:
                 group[0].copies = AxisIndex(found, 0)
@@ -146,11 +147,65 @@ class Block:
         import numpy as np
 
         elements = np.empty(stack.shape, copying.element(self._width))
-        for copy in copies:
-            copying.read_piece(copy, self._width, elements, stack.start)
+        for each in copies:
+            copying.read_piece(each, self._width, elements, stack.start)
         stored, size = _spooled(elements), elements[0].nbytes
         for index, use in enumerate(group):
             use.copies = AxisIndex([Piece.of(stored, Box(use.start, use.shape), self._width, index * size)], 0)
+
+
+class _Pass:
+    """One pass over a block, into the temporary file. Threads take turns to read, and rearrange side by side."""
+
+    def __init__(self, reader: ForwardReader, pieces: list[Piece], width: int, slab: int) -> None:
+        self._reader, self._width = reader, width
+        self._windows = iter(copying.windows(pieces, width, slab))
+        self._copies: list[list[Piece]] = [[] for _ in pieces]
+        self._turn = threading.Condition()
+        self._working = 0
+        self._failure: BaseException | None = None
+
+    def work(self) -> None:
+        """Take windows until none is left."""
+        with self._turn:
+            self._working += 1
+        try:
+            while self._copy_window():
+                pass
+        except BaseException as error:
+            self._failure = self._failure or error
+            raise
+        finally:
+            with self._turn:
+                self._working -= 1
+                self._turn.notify_all()
+
+    def finish(self) -> list[list[Piece]]:
+        """The copies of each piece."""
+        self.work()
+        with self._turn:
+            self._turn.wait_for(lambda: not self._working)
+        if self._failure is not None:
+            raise copy.copy(self._failure)  # whoever catches it adds to its message
+        self._reader.finish()
+        return self._copies
+
+    def _copy_window(self) -> bool:
+        import numpy as np
+
+        with self._turn:
+            if self._failure is not None or (window := next(self._windows, None)) is None:
+                return False
+            try:
+                found = copying.read_window(self._reader, window, self._width)
+            except BaseException as error:  # before another thread asks the broken reader
+                self._failure = error
+                raise
+        for (number, part), elements in zip(window, found, strict=True):
+            ordered = np.empty(part.shape, elements.dtype)
+            copying.copy_elements(ordered, elements)
+            self._copies[number].append(Piece.of(_spooled(ordered), Box(part.start, part.shape), self._width))
+        return True
 
 
 def _continues(group: list[Use], use: Use) -> bool:

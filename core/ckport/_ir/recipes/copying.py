@@ -40,8 +40,9 @@ def runs(piece: Piece, width: int) -> tuple[list[int], int]:
 
 def stream_piece(reader: ForwardReader, piece: Piece, width: int, out: NDArray[Any], origin: Shape) -> None:
     """Copy a piece into `out`, whose first element is at `origin` in the tensor. It lies ahead of the reader."""
-    for _, part, elements in sweep(reader, [piece], width, SLAB):
-        copy_elements(_window(out, origin, part), elements)
+    for window in windows([piece], width, SLAB):
+        for (_, part), elements in zip(window, read_window(reader, window, width), strict=True):
+            copy_elements(_place_of(part, out, origin), elements)
 
 
 def read_piece(piece: Piece, width: int, out: NDArray[Any], origin: Shape) -> None:
@@ -61,7 +62,7 @@ def read_piece(piece: Piece, width: int, out: NDArray[Any], origin: Shape) -> No
             if part.shape[last] == 1:
                 read_piece(part, width, out, origin)
             else:
-                copy_elements(_window(out, origin, part), _read_runs(part, width, last, span))
+                copy_elements(_place_of(part, out, origin), _read_runs(part, width, last, span))
 
 
 def _read_runs(piece: Piece, width: int, axis: int, span: int) -> NDArray[Any]:
@@ -77,22 +78,26 @@ def _read_runs(piece: Piece, width: int, axis: int, span: int) -> NDArray[Any]:
     return np.ndarray(piece.shape, element(width), buffer, piece.offset - low, strides)
 
 
-def sweep(
-    reader: ForwardReader, pieces: Sequence[Piece], width: int, slab: int
-) -> Iterator[tuple[int, Piece, NDArray[Any]]]:
-    """One pass over a block. Yields the number of a piece, a part of it, and that part's elements."""
-    import numpy as np
+#: The parts of pieces that lie together in a block, each with its piece's number.
+Window = list[tuple[int, Piece]]
 
-    windows: defaultdict[int, list[tuple[int, Piece, int, int]]] = defaultdict(list)
+
+def windows(pieces: Sequence[Piece], width: int, slab: int) -> list[Window]:
+    """The steps of one pass over the pieces' block, each of about `slab` bytes."""
+    found: defaultdict[int, Window] = defaultdict(list)
     for number, piece in enumerate(pieces):
         for part in _parts(piece, width, slab):
-            low, high = part.extent(width)
-            windows[low // slab].append((number, part, low, high))
-    for _, parts in sorted(windows.items()):
-        start = min(low for _, _, low, _ in parts)
-        buffer = reader.read(start, max(high for _, _, _, high in parts))
-        for number, part, _, _ in parts:
-            yield number, part, np.ndarray(part.shape, element(width), buffer, part.offset - start, part.strides)
+            found[part.extent(width)[0] // slab].append((number, part))
+    return [found[position] for position in sorted(found)]
+
+
+def read_window(reader: ForwardReader, window: Window, width: int) -> list[NDArray[Any]]:
+    """The elements of each of its parts."""
+    import numpy as np
+
+    lows, highs = zip(*(part.extent(width) for _, part in window), strict=True)
+    buffer = reader.read(start := min(lows), max(highs))
+    return [np.ndarray(part.shape, element(width), buffer, part.offset - start, part.strides) for _, part in window]
 
 
 def _parts(piece: Piece, width: int, most: int) -> Iterator[Piece]:
@@ -151,7 +156,7 @@ class ForwardReader:
             pass
 
 
-def _window(out: NDArray[Any], origin: Shape, part: Piece) -> NDArray[Any]:
+def _place_of(part: Piece, out: NDArray[Any], origin: Shape) -> NDArray[Any]:
     return out[
         tuple(
             slice(at - first, at - first + size) for at, first, size in zip(part.start, origin, part.shape, strict=True)

@@ -23,7 +23,7 @@ _SMALL_TILE = 4 * CHUNK  # where a larger one would save no reading
 
 
 @dataclass
-class _Pass:
+class _Reading:
     """One reading of a range of a tensor's elements, with the streams that it has open."""
 
     first: int
@@ -60,7 +60,7 @@ class Tiled(Data):
         import numpy as np
 
         width = self._width
-        reading = _Pass(start // width, -(-stop // width))
+        reading = _Reading(start // width, -(-stop // width))
         for first, end in self._tiles(reading):
             tile = np.empty((end - first) * width, "u1")
             self._assemble(first, end, tile, reading)
@@ -71,7 +71,7 @@ class Tiled(Data):
         if start % width or stop % width:
             super().fill(start, stop, out)
             return
-        reading = _Pass(start // width, stop // width)
+        reading = _Reading(start // width, stop // width)
         for first, end in self._tiles(reading):
             self._assemble(first, end, out[first * width - start : end * width - start], reading)
 
@@ -106,12 +106,12 @@ class Tiled(Data):
             return piece.narrowed(0, piece.start[0], piece.start[0] + 1)
         return largest
 
-    def _tiles(self, reading: _Pass) -> Iterator[tuple[int, int]]:
+    def _tiles(self, reading: _Reading) -> Iterator[tuple[int, int]]:
         first, stop = reading.first, reading.stop
         inner = self._starts[bisect_right(self._starts, first) : bisect_right(self._starts, stop - 1)]
         return pairwise([first, *inner, stop]) if stop > first else iter(())
 
-    def _assemble(self, first: int, stop: int, out: NDArray[Any], reading: _Pass) -> None:
+    def _assemble(self, first: int, stop: int, out: NDArray[Any], reading: _Reading) -> None:
         elements = out.view(copying.element(self._width))
         for box in boxes(self._shape, first, stop):
             count = math.prod(box.shape)
@@ -120,7 +120,7 @@ class Tiled(Data):
         for use in [use for use in reading.readers if use.stop <= stop]:
             reading.readers.pop(use).finish()
 
-    def _fill_box(self, box: Box, out: NDArray[Any], reading: _Pass) -> None:
+    def _fill_box(self, box: Box, out: NDArray[Any], reading: _Reading) -> None:
         waiting = []
         for use in self._index.overlapping(box.start[0], box.start[0] + box.shape[0]):
             if (part := use.piece.clipped(box)) is None:
