@@ -23,7 +23,7 @@ from support import bits
 @pytest.fixture
 def tiny(monkeypatch):
     """Makes tensors of a few kB take the paths that those of gigabytes do."""
-    for module in (data, computing, planning):
+    for module in (data, computing, planning, tiles):
         monkeypatch.setattr(module, "CHUNK", 64)
     for module, name, value in [
         (data, "PIECE", 256),
@@ -220,13 +220,14 @@ def test_chains_over_real_files_agree_with_numpy_in_a_tiny_budget(tmp_path, s3, 
         assert {name: bits(each) for name, each in found.items()} == {name: bits(each) for name, each in wanted.items()}
 
 
+@pytest.mark.parametrize("to", ["safetensors", "orbax compress=zstd"])
 @pytest.mark.parametrize("spec", ["transpose 2,0,1", "unstack-layers w w{} axis=1"])
 @pytest.mark.parametrize("save", [as_zstd_chunks, as_deflated, as_strided])
-def test_a_port_reads_a_real_file_once(tmp_path, monkeypatch, save, spec):
+def test_a_port_reads_a_real_file_once(tmp_path, monkeypatch, save, spec, to):
     place = save(np.random.default_rng(0).integers(1 << 15, size=(96, 12, 4000), dtype="i2"), tmp_path)
     size = sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
     count, read = [], local._pread
     monkeypatch.setattr(local, "_pread", lambda fd, size, offset: count.append(size) or read(fd, size, offset))
     monkeypatch.setattr(local.LocalReader, "pread_into", lambda *_: False)
-    ckport.convert(place, tmp_path / "out.safetensors", transforms=[spec], memory=1, verify=False)
+    ckport.convert(place, tmp_path / "out", transforms=[spec], dst_format=to, memory=1, verify=False)
     assert 0.9 * size < sum(count) < 1.15 * size

@@ -64,7 +64,7 @@ def test_a_copy_in_and_out_is_small_and_imports_nothing_heavy(tmp_path, name):
 @pytest.mark.parametrize("transform", ["cast bfloat16", "transpose 1,0"])
 def test_computing_transforms_stream_too(tmp_path, transform):
     peak, _ = measured("convert", sparse(tmp_path / "in", 8192, 8192), tmp_path / "out.pt", "-t", transform)
-    assert peak < 180e6  # the tensor has 268 MB, and NumPy takes 30
+    assert peak < 160e6  # the tensor has 268 MB, and NumPy takes 30
 
 
 @on_linux
@@ -113,3 +113,15 @@ def test_a_tensor_beyond_4_gib_keeps_its_place_and_size(tmp_path, monkeypatch, n
         )
     else:
         assert found["w",].data.read(4 * count - 8) == np.float32([0, 1]).tobytes()
+
+
+@on_linux
+@pytest.mark.parametrize("to", ["torch", "orbax compress=zstd"])
+def test_a_smaller_budget_is_kept(tmp_path, to):
+    words = ["-t", "transpose 1,0", "--to", to, "--memory", "90MB"]
+    assert measured("convert", sparse(tmp_path / "in", 8192, 8192), tmp_path / "out", *words)[0] < 90e6
+
+
+def test_a_budget_must_be_a_size(tmp_path, cli):
+    result = cli("convert", sparse(tmp_path / "in", 1), tmp_path / "out.npz", "--memory", "plenty")
+    assert result.status == 2 and "--memory plenty is not a size" in result.err

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from .._contract.stores import Store
@@ -90,6 +90,9 @@ class _Discarding(Output):
 
     def write_tensor(self, tensor: Tensor, start: int = 0, stop: int | None = None) -> None:
         self._size += (tensor.nbytes if stop is None else stop) - start
+
+    def write_encoded(self, tensor: Tensor, edges: Sequence[int], encode: Callable[[bytes], bytes]) -> list[int]:
+        return [0] * (len(edges) - 1)
 
     def crc32(self, tensor: Tensor) -> int:
         return 0

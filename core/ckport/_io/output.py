@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Self
 
 from zlib_ng.zlib_ng import crc32
@@ -14,6 +14,7 @@ from .._ir.data import CHUNK, Bytes, Data, discard
 from .._ir.errors import Error
 from .._ir.tensor import Tensor, blaming
 from .compression import Compressing
+from .encoding import Encoder
 from .scheduler import SMALL, Scheduler
 
 #: Is told each count of bytes that is done.
@@ -131,6 +132,15 @@ class Output:
                 with self._lock:
                     self._is_parallel, self._users = True, self._users + 1
                 self._scheduler.run([tensor], self._copy, tensor, low, high, shift + low)
+
+    def write_encoded(self, tensor: Tensor, edges: Sequence[int], encode: Callable[[bytes], bytes]) -> list[int]:
+        """Append `encode` of the tensor's bytes between each two edges, and return the sizes that they came to.
+
+        `encode` runs on several threads at once. In a dry run it is not called, and the sizes are 0.
+        """
+        encoder = Encoder(edges, encode, self.write, self._scheduler)
+        self._checksums.pour(tensor, edges[0], tensor.data.checked_stop(edges[0], edges[-1]), encoder.take)
+        return encoder.finish()
 
     def crc32(self, tensor: Tensor) -> int:
         """The CRC-32 of a tensor that has been written. It waits for the copy, so call it through `write_later`."""

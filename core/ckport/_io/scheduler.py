@@ -27,10 +27,11 @@ if TYPE_CHECKING:
 
 SMALL = CHUNK // 2  # below this, handing over to a thread costs more than the work
 MEMORY = 256_000_000
-_THREADS = min(max(os.cpu_count() or 2, 2), 8)  # reading, checksums, decompression and NumPy all release the GIL
+THREADS = min(max(os.cpu_count() or 2, 2), 8)  # reading, checksums, decompression and NumPy all release the GIL
 _QUEUED = 64  # a queued job may hold a file open
-_TILES_PER_THREAD = 4  # its tile, and the buffers of a pass over a block
-_CLIENT = 96_000_000  # what Python, NumPy and a store's client take before any byte moves
+_TILES_PER_THREAD = 3  # its tile, and the buffers of a pass over a block
+_PYTHON = 56_000_000  # what Python, NumPy and a checkpoint's index take before any byte moves
+_CLIENT = 96_000_000  # the same with a store's client
 _REMOTE_TILE_SHARE = 4  # beside them and the transfers, tiles must be this much smaller
 
 
@@ -39,7 +40,7 @@ class Scheduler:
 
     def __init__(self, tensors: Iterable[Tensor] = (), memory: int = MEMORY) -> None:
         self.memory = memory
-        self._plan = Plan(memory // (_THREADS * _TILES_PER_THREAD))
+        self._plan = Plan((memory - _PYTHON) // (THREADS * _TILES_PER_THREAD))
         self._remote_tile = max(self._plan.tile // _REMOTE_TILE_SHARE, CHUNK)
         self._extents, self._ahead = Extents(), read_ahead(memory)
         self._uploads = Uploads(_transfer_share(memory))
@@ -115,13 +116,17 @@ class Scheduler:
             self.submit(job, *arguments)
 
     def submit(self, job: Callable[..., object], *arguments: object) -> None:
+        while len(self._jobs) >= _QUEUED:
+            self._jobs.popleft().result()
+        self._jobs.append(self.start(job, *arguments))
+
+    def start(self, job: Callable[..., Any], *arguments: object) -> Future[Any]:
+        """Like `submit`, for a caller that waits for the result by itself."""
         if self._pool is None:
             from concurrent.futures import ThreadPoolExecutor
 
-            self._pool = ThreadPoolExecutor(_THREADS, "ckport")
-        while len(self._jobs) >= _QUEUED:
-            self._jobs.popleft().result()
-        self._jobs.append(self._pool.submit(contextvars.copy_context().run, job, *arguments))
+            self._pool = ThreadPoolExecutor(THREADS, "ckport")
+        return self._pool.submit(contextvars.copy_context().run, job, *arguments)
 
     def in_background(self, size: int, send: Callable[[], Any]) -> Future[Any]:
         """Start a request that holds `size` bytes, once there is room for them."""

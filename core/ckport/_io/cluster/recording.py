@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..._ir.data import Data
@@ -76,6 +76,9 @@ class Recorded(Output):
         part.stop = stop
         self._content.append(Span(len(self.parts) - 1, start - part.start, stop - part.start))
         self._size += stop - start
+
+    def write_encoded(self, tensor: Tensor, edges: Sequence[int], encode: Callable[[bytes], bytes]) -> list[int]:
+        raise CannotSpread("its format records the sizes of compressed chunks")
 
     def crc32(self, tensor: Tensor) -> int:
         raise CannotSpread("its format stores checksums beside the tensors")

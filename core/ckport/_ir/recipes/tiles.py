@@ -64,7 +64,13 @@ class Tiled(Data):
         for first, end in self._tiles(reading):
             tile = np.empty((end - first) * width, "u1")
             self._assemble(first, end, tile, reading)
-            yield from in_chunks(tile.data[max(start - first * width, 0) : stop - first * width])
+            wanted = tile.data[max(start - first * width, 0) : stop - first * width]
+            # The reader holds the last chunk while the next tile is made, and would keep this one alive through it.
+            last = (len(wanted) - 1) // CHUNK * CHUNK
+            yield from in_chunks(wanted[:last])
+            rest = bytes(wanted[last:])
+            del tile, wanted
+            yield rest
 
     def fill(self, start: int, stop: int, out: NDArray[Any]) -> None:
         width = self._width

@@ -3,15 +3,14 @@
 import json
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import repeat
+from functools import lru_cache, partial
 
-from ckport import Data, Error, Location, Output, Tensor, dtypes
+from ckport import Data, Location, Output, Tensor, dtypes
 
-from . import compressing
 from .chunking import Chunk, Grid, Shape, chunk_key, grid_for
+from .codecs import LEVEL, zstd_frame
 from .indexing import Extent, file_name, write_index
 from .tree import NUMBERS
 
@@ -80,15 +79,14 @@ class _Packer:
                 _copy_chunks(tensor, chunks, out)
 
     def compress(self, tensors: Mapping[str, Tensor]) -> None:
-        with closing(compressing.frames(tensors.values())) as compressed:
-            frames: Iterator[bytes] | None = None
-            for name, tensor in tensors.items():
-                prefix, grid = self._describe(name, tensor, zstd=True)
-                for out, chunks in self._by_file(grid):
-                    frames = frames or (compressed if _keeps_bytes(out) else repeat(b""))
-                    for chunk, frame in zip(chunks, frames, strict=False):
-                        self.values[prefix + chunk.key] = Extent(self._file, out.tell(), len(frame))
-                        out.write(frame)
+        for name, tensor in tensors.items():
+            prefix, grid = self._describe(name, tensor, zstd=True)
+            for out, chunks in self._by_file(grid):
+                at, edges = out.tell(), [chunks[0].start, *(chunk.stop for chunk in chunks)]
+                sizes = out.write_encoded(tensor, edges, partial(_padded_frame, grid.nbytes))
+                for chunk, size in zip(chunks, sizes, strict=True):
+                    self.values[prefix + chunk.key] = Extent(self._file, at, size)
+                    at += size
 
     def _describe(self, name: str, tensor: Tensor, *, zstd: bool) -> tuple[bytes, Grid]:
         prefix, grid = f"{name}/".encode(), grid_for(tensor.shape, dtypes.itemsize(tensor.dtype))
@@ -121,20 +119,8 @@ def _copy_chunks(tensor: Tensor, chunks: Sequence[Chunk], out: Output) -> None:
             out.write(bytes(chunk.padding))
 
 
-def _keeps_bytes(out: Output) -> bool:
-    """False in a dry run, whose files never ask for what is to be written later."""
-    is_asked = is_answered = False
-
-    def nothing() -> bytes:
-        nonlocal is_asked
-        if is_answered:  # it was taken for a dry run, and holds no chunks
-            raise Error("compressed chunks cannot be written at a later time", remedy="Leave out compress=.")
-        is_asked = True
-        return b""
-
-    out.write_later(0, nothing)
-    is_answered = True
-    return is_asked
+def _padded_frame(size: int, chunk: bytes) -> bytes:
+    return zstd_frame(chunk.ljust(size, b"\0"))
 
 
 def _as_tensor(number: Number) -> Tensor:
@@ -146,7 +132,7 @@ def _as_tensor(number: Number) -> Tensor:
 def _description(dtype: str, shape: Shape, chunk: Shape, zstd: bool) -> bytes:
     description = {
         "chunks": chunk,
-        "compressor": {"id": "zstd", "level": compressing.LEVEL} if zstd else None,
+        "compressor": {"id": "zstd", "level": LEVEL} if zstd else None,
         "dimension_separator": ".",
         "dtype": dtypes.to_descr(dtype) or dtype,
         "fill_value": None,

@@ -1,4 +1,4 @@
-"""Decompression as a stream, since Orbax stores an unsharded array of any size as one chunk."""
+"""The codecs of chunks. Decompression is a stream, since Orbax stores an unsharded array of any size as one chunk."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -9,8 +9,18 @@ from ckport import Damaged, Data
 
 from ..inflating import inflated
 
-_BLOCK = 1 << 18
+LEVEL = 1  # of zstd, as Orbax has it; weights gain almost nothing from more
+_BLOCK = 1 << 19
 _thread = threading.local()
+
+
+def zstd_frame(chunk: bytes) -> bytes:
+    import zstandard
+
+    if not hasattr(_thread, "compressor"):  # one serves only one thread at a time
+        _thread.compressor = zstandard.ZstdCompressor(LEVEL, write_checksum=True)
+    frame: bytes = _thread.compressor.compress(chunk)
+    return frame
 
 
 def unzstd(packed: Data, what: str) -> Iterator[bytes]:
