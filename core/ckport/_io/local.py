@@ -26,6 +26,7 @@ _PATIENCE = 1.0  # seconds of waiting for a lock before saying so
 _IDLE = 24 * 3600  # without file locks, a staging directory this old counts as abandoned
 # A new descriptor is the lowest that is free. Windows can neither rename nor remove a file that is open.
 _HIGHEST_KEPT = 0 if os.name == "nt" else 128
+_SMALL_READ, _READ_AHEAD = 1 << 13, 1 << 16
 _SEEKING = threading.Lock()
 
 
@@ -52,16 +53,27 @@ def _stat(found: os.stat_result) -> Stat:
 class LocalReader:
     """Keeps its descriptor from the second read on, while the process has few; a checkpoint may have 100,000 files."""
 
-    __slots__ = ("_fd", "_path", "_reads", "_stat")
+    __slots__ = ("_ahead", "_end", "_fd", "_path", "_reads", "_stat")
     stride = CHUNK
 
     def __init__(self, path: str, stat: Stat) -> None:
         self._path, self._stat, self._reads = path, stat, 0
         self._fd: int | None = None
+        self._ahead = 0, b""  # an offset, and the bytes there
+        self._end = 0  # of the last read
 
     def pread(self, offset: int, size: int) -> bytes:
+        start, ahead = self._ahead
+        follows, self._end = 0 <= offset - self._end <= _SMALL_READ, offset + size
+        if start <= offset and offset + size <= start + len(ahead):
+            return ahead[offset - start : offset - start + size]
         try:
-            if (fd := self._fd) is not None:
+            if (fd := self._fd) is not None and follows and size <= _SMALL_READ:
+                # Thousands of small tensors in a row would cost two system calls each.
+                ahead = self._read(fd, offset, max(min(_READ_AHEAD, self._stat.size - offset), size))
+                self._ahead = offset, ahead
+                return ahead[:size]
+            if fd is not None:
                 return self._read(fd, offset, size)
             fd = os.open(self._path, os.O_RDONLY | _BINARY)
             try:
@@ -99,7 +111,7 @@ class LocalReader:
         os.close(fd)
 
     def close(self) -> None:
-        fd, self._fd, self._reads = self._fd, None, 0
+        fd, self._fd, self._reads, self._ahead = self._fd, None, 0, (0, b"")
         if fd is not None:
             os.close(fd)
 

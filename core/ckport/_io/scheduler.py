@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Self
 
 from .._ir import dtypes
-from .._ir.data import CHUNK, PIECE, Access, Bytes, Data, Range
+from .._ir.data import CHUNK, PIECE, Access, Bytes, Data, Stream
 from .._ir.errors import Error
 from .._ir.recipes.computing import shared_cuts
 from .._ir.recipes.planning import Plan
@@ -57,26 +57,25 @@ class Scheduler:
         """
         for tensor in tensors:
             try:
-                self.expect(tensor.data)
+                data = tensor.data.found()
+                if not data.is_plain_and_local():  # of those there may be very many, and they need no plan
+                    self.expect(data)
+                    self.data(tensor)
             except Error as error:
                 error.tensor = tensor
                 raise
-            self.data(tensor)
 
     def expect(self, data: Data) -> None:
         """Tell it of bytes that will be read."""
-        if type(data) is Range and data.file.is_local:
-            return
         for file, start, stop in self._extents.of(data):
             self._ahead.expect(file, start, stop)
             self._plan.tile, self._reads_remote = self._remote_tile, True
 
     def data(self, tensor: Tensor) -> Data:
-        if type(tensor.data) is Range:
-            return tensor.data
-        self._plan.tensor = tensor
         try:
-            return self._plan.planned(tensor.data, self._plan.tile)
+            data, self._plan.tensor = tensor.data.found(), tensor
+            needs_no_plan = type(data) is Stream or data.is_plain_and_local()
+            return data if needs_no_plan else self._plan.planned(data, self._plan.tile)
         except Error as error:
             error.tensor = tensor
             raise

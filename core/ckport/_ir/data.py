@@ -147,6 +147,14 @@ class Data:
     def access(self) -> Access:
         return max((each.access() for each in self.inputs()), default=Access.LOCAL)
 
+    def is_plain_and_local(self) -> bool:
+        """Whether it is one range of a local file, or a stream of such, with or without a checksum."""
+        return False
+
+    def found(self) -> Data:
+        """Itself, unless it stands for bytes that are found later."""
+        return self
+
     def cuts(self) -> Sequence[int] | None:
         """The offsets from which threads can read side by side at no extra cost; None if any will do."""
         return None if self.access() < Access.STREAM else ()
@@ -259,6 +267,9 @@ class Range(Data):
     def access(self) -> Access:
         return Access.LOCAL if self.file.is_local else Access.COSTLY
 
+    def is_plain_and_local(self) -> bool:
+        return self.file.is_local
+
     def _reach(self, stop: int) -> None:
         if self.offset + stop > self.file.reach:
             self.file.reach = self.offset + stop
@@ -370,12 +381,14 @@ class Later(Data):
         return planner.planned(self.found(), tile)
 
     def found(self) -> Data:
+        if self._found is not None:
+            return self._found
         with self._lock:
             if self._found is None:
                 found = self._find()
                 if found.size != self.size:
                     raise Damaged(f"it has {found.size:,} bytes where {self.size:,} are expected")
-                self._found = found.found() if type(found) is Later else found
+                self._found = found.found()
         return self._found
 
     def _part(self, start: int, stop: int) -> Data:
@@ -406,12 +419,19 @@ class Stream(Data):
             self._spooled.append(Later(self.size, lambda: Data.spool(map(bytes, self._counted()))))
         return self._spooled[0].buffers(start, stop)
 
+    def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        is_whole = not start and stop is None and not self._spooled
+        return b"".join(self._counted()) if is_whole and self.size else super().read(start, stop)
+
     def access(self) -> Access:
         return Access.STREAM
 
     def sources(self) -> list[Data]:
         """The bytes that it decodes, as far as they are known: the arguments of a function that is a `partial`."""
         return [each for each in getattr(self._make, "args", ()) if isinstance(each, Data)]
+
+    def is_plain_and_local(self) -> bool:
+        return all(each.is_plain_and_local() for each in self.sources())
 
     def _counted(self) -> Iterator[Bytes]:
         left = self.size
@@ -503,6 +523,9 @@ class Checked(Data):
 
     def access(self) -> Access:
         return max(Access.CHECKED, self._inner.access())
+
+    def is_plain_and_local(self) -> bool:
+        return self._inner.is_plain_and_local()
 
     def _saw(self, start: int, stop: int, crc: int) -> None:
         if self._seen is not None and self._seen.add(start, stop, crc):

@@ -88,7 +88,7 @@ def concatenated(parts: Sequence[tuple[Data, Shape]], width: int, axis: int) -> 
     parts = [(data, shape) for data, shape in parts if data.size]
     if any(type(data) is Later for data, _ in parts):
         size = sum(data.size for data, _ in parts)
-        return Later(size, lambda: concatenated([(_found(data), shape) for data, shape in parts], width, axis))
+        return Later(size, lambda: concatenated([(data.found(), shape) for data, shape in parts], width, axis))
     if len(parts) <= 1 or (math.prod(parts[0][1][:axis]) == 1 and all(type(data) is not Gather for data, _ in parts)):
         return Data.join(data for data, _ in parts)
     row = math.prod(parts[0][1][axis + 1 :])
@@ -134,10 +134,6 @@ def assembled(shape: Shape, width: int, parts: Iterable[tuple[Box, Data]]) -> Da
             gather = as_one_piece(data, width)
         pieces += [piece.moved(box.start) for piece in gather.pieces_in(box.shape)]
     return gathered(shape, width, pieces)
-
-
-def _found(data: Data) -> Data:
-    return data.found() if type(data) is Later else data
 
 
 def _rewritten(rewrite: Callable[[Data, int], Data], data: Data, width: int, count: int) -> Data:
