@@ -18,9 +18,8 @@ WORKLOADS = {
     "2GB": (40, 12_500_000, ["safetensors", "torch", "npz"]),
     "20GB": (400, 12_500_000, ["safetensors", "torch", "npz"]),
     "5GB-tensor": (1, 1_250_000_000, ["safetensors", "torch", "npz", "flax", "pickle", "orbax"]),
-    "20k-tensors": (20_000, 1024, ["safetensors", "torch", "npz", "flax", "pickle"]),
-    "200k-tensors": (200_000, 1024, ["safetensors", "torch", "npz", "flax", "pickle"]),
-    "200k-to-orbax": (200_000, 1024, ["orbax"]),  # 600,000 inodes, which take a disk minutes to make and remove
+    "20k-tensors": (20_000, 1024, ["safetensors", "torch", "npz", "flax", "pickle", "orbax"]),
+    "200k-tensors": (200_000, 1024, ["safetensors", "torch", "npz", "flax", "pickle", "orbax"]),
 }
 
 

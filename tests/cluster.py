@@ -17,7 +17,8 @@ class Cluster(NamedTuple):
 @contextmanager
 def running_cluster(directory, count=2):
     """Its workers have no nanny, which would start a killed one again."""
-    with distributed.LocalCluster(n_workers=0, host="127.0.0.1", protocol="tcp", dashboard_address=None) as cluster:
+    quiet = {"dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
+    with distributed.LocalCluster(n_workers=0, host="127.0.0.1", protocol="tcp", **quiet) as cluster:
         words = ["--no-nanny", "--no-dashboard", "--nthreads=1", "--host=127.0.0.1", f"--local-directory={directory}"]
         command = [sys.executable, "-m", "distributed.cli.dask_worker", cluster.scheduler_address, *words]
         workers = [subprocess.Popen(command, stderr=subprocess.DEVNULL) for _ in range(count)]

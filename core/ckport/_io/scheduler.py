@@ -30,6 +30,7 @@ MEMORY = 256_000_000
 THREADS = min(max(os.cpu_count() or 2, 2), 8)  # reading, checksums, decompression and NumPy all release the GIL
 _QUEUED = 64  # a queued job may hold a file open
 _TILES_PER_THREAD = 3  # its tile, and the buffers of a pass over a block
+_GOOD_TILE = 16_000_000  # more threads with smaller tiles would be slower
 _PYTHON = 56_000_000  # what Python, NumPy and a checkpoint's index take before any byte moves
 _CLIENT = 96_000_000  # the same with a store's client
 _REMOTE_TILE_SHARE = 4  # beside them and the transfers, tiles must be this much smaller
@@ -40,7 +41,9 @@ class Scheduler:
 
     def __init__(self, tensors: Iterable[Tensor] = (), memory: int = MEMORY) -> None:
         self.memory = memory
-        self._plan = Plan((memory - _PYTHON) // (THREADS * _TILES_PER_THREAD))
+        for_tiles = (memory - _PYTHON) // _TILES_PER_THREAD
+        self._tile_threads = min(max(for_tiles // _GOOD_TILE, 2), THREADS)
+        self._plan = Plan(for_tiles // self._tile_threads)
         self._remote_tile = max(self._plan.tile // _REMOTE_TILE_SHARE, CHUNK)
         self._extents, self._ahead = Extents(), read_ahead(memory)
         self._uploads = Uploads(_transfer_share(memory))
@@ -124,7 +127,7 @@ class Scheduler:
         if self._pool is None:
             from concurrent.futures import ThreadPoolExecutor
 
-            self._pool = ThreadPoolExecutor(THREADS, "ckport")
+            self._pool = ThreadPoolExecutor(self._tile_threads if self._plan.has_tiles else THREADS, "ckport")
         return self._pool.submit(contextvars.copy_context().run, job, *arguments)
 
     def in_background(self, size: int, send: Callable[[], Any]) -> Future[Any]:
@@ -178,7 +181,7 @@ def read_ahead(memory: int) -> ReadAhead:
 def _transfer_share(memory: int, *, is_both_ways: bool = False) -> int:
     """The bytes that may be on their way in one direction. The client's copies of them take half as much again."""
     spare = max(memory - _CLIENT, memory // 4)
-    return int(spare * (0.22 if is_both_ways else 0.4))
+    return int(spare * (0.2 if is_both_ways else 0.37))
 
 
 def _grouped(cuts: Sequence[int] | None, start: int, stop: int, size: int) -> list[tuple[int, int]]:

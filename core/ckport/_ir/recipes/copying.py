@@ -9,7 +9,7 @@ from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from ..data import Cursor, Data
-from .pieces import Piece, Shape
+from .pieces import Piece, Shape, c_strides
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -47,6 +47,14 @@ def stream_piece(reader: ForwardReader, piece: Piece, width: int, out: NDArray[A
 
 def read_piece(piece: Piece, width: int, out: NDArray[Any], origin: Shape) -> None:
     """Likewise, by reading only the runs of its block that it lies in."""
+    import numpy as np
+
+    if piece.count * width <= SLAB and piece.strides == c_strides(piece.shape, width):
+        # A tile may be made of thousands of these.
+        buffer = np.empty(piece.count * width, "u1")
+        piece.block.fill(piece.offset, piece.offset + len(buffer), buffer)
+        _place_of(piece, out, origin)[...] = buffer.view(out.dtype).reshape(piece.shape)
+        return
     outer, span = runs(piece, width)
     if not outer:
         stream_piece(ForwardReader(piece.block, streams=False), piece, width, out, origin)

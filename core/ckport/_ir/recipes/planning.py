@@ -24,6 +24,10 @@ class Plan:
         self._unverified: dict[Data, object] = {}
         self.tensor: object = None  # the one that is being planned, which an error is then blamed on
 
+    @property
+    def has_tiles(self) -> bool:
+        return bool(self._blocks)
+
     def planned(self, data: Data, tile: int) -> Data:
         if type(data) is Range:
             return data
@@ -59,7 +63,7 @@ class Plan:
         blocks = self._blocks.setdefault(data, {})
         if width not in blocks:
             # A block that is itself put together gets small tiles, since any part of it may be asked for.
-            blocks[width] = Block(self.planned(data, CHUNK), width, self.tile // 4)
+            blocks[width] = Block(self.planned(data, CHUNK), width, self.tile // 3)
             self._unverified.setdefault(blocks[width].data, self.tensor)
             self._adopt_slices(data)
         return blocks[width]
