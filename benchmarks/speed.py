@@ -113,10 +113,10 @@ def main():
     parser.add_argument("--chart", metavar="FILE.svg", help="draw the section `large`")
     arguments = parser.parse_args()
     bench = Bench(arguments.directory, arguments.rounds)
-    for name in arguments.sections or sections:
-        if (bars := sections[name](bench)) and arguments.chart:
-            chart.draw(bars, arguments.chart)
+    results = {name: sections[name](bench) for name in arguments.sections or sections}
     bench.clear()
+    if arguments.chart:  # last, since each process starts with the peak memory of this one
+        chart.draw(results["large"], arguments.chart)
 
 
 if __name__ == "__main__":

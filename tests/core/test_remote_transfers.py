@@ -203,7 +203,7 @@ def test_ten_thousand_parts_hold_the_largest_object(monkeypatch):
     assert 5 << 20 <= min(sizes) <= max(sizes) <= 5 << 30
 
 
-@pytest.mark.parametrize(("memory", "at_once"), [(1, 1), (160_000_000, 3), (256_000_000, 7), (1_000_000_000, 43)])
+@pytest.mark.parametrize(("memory", "at_once"), [(1, 1), (160_000_000, 2), (256_000_000, 7), (1_000_000_000, 39)])
 def test_the_memory_decides_how_many_parts_are_sent_at_once(memory, at_once, monkeypatch):
     started, go, finish_one = [], threading.Event(), uploads.Uploads._finish_one
     monkeypatch.setattr(uploads.Uploads, "_finish_one", lambda self: go.set() or finish_one(self))

@@ -181,7 +181,7 @@ def read_ahead(memory: int) -> ReadAhead:
 def _transfer_share(memory: int, *, is_both_ways: bool = False) -> int:
     """The bytes that may be on their way in one direction. The client's copies of them take half as much again."""
     spare = max(memory - _CLIENT, memory // 4)
-    return int(spare * (0.2 if is_both_ways else 0.37))
+    return int(spare * (0.22 if is_both_ways else 0.37))
 
 
 def _grouped(cuts: Sequence[int] | None, start: int, stop: int, size: int) -> list[tuple[int, int]]:
