@@ -15,7 +15,8 @@ from ckport import Damaged, Data, Error, Location, Opaque, Tensor, check_limit, 
 
 from ..crc32c import crc32c
 from ..leftovers import is_padding, note_tail
-from .wire import Block, Message, blocks, masked, varint
+from ..protobuf import Message, varint, widened
+from .wire import Block, blocks, masked
 
 _STRING = 7
 #: By TensorFlow's number. A quantized type is the integer that it is stored as.
@@ -147,10 +148,10 @@ def read_v1(files: list[Location]) -> dict[str, Any]:
             if not key:
                 block.check()
                 for each in Message(value).message(1).messages(1):
-                    declared[_text(each.content(1))] = each.number(3), _shape(each.message(2))
+                    declared[each.text(1)] = each.number(3), _shape(each.message(2))
                 continue
             saved = Message(value).message(2)
-            name, extents = _text(saved.content(1)), _extents(saved.message(2))
+            name, extents = saved.text(1), _extents(saved.message(2))
             if name not in declared:
                 raise Damaged(f"its table holds '{name}', which its header does not list")
             kind, whole = declared[name]
@@ -186,23 +187,7 @@ def _v1_value(value: Message, kind: int, shape: Shape, name: str, block: Block) 
 def _v1_elements(block: Block, stored: Data, dtype: str, count: int) -> Data:
     block.check()
     width = dtypes.itemsize(dtype)
-    return stored if dtype in _RAW_FIELDS else Data.stream(count * width, partial(_widened, stored, width))
-
-
-def _widened(varints: Data, width: int) -> Iterator[bytes]:
-    """Each varint as its lowest `width` bytes."""
-    import numpy as np
-
-    rest = b""
-    for chunk in varints.chunks():
-        content = np.frombuffer(rest + chunk, "u1")
-        ends = np.flatnonzero(content < 0x80) + 1
-        if not len(ends):
-            raise Damaged("a number in it is too long")
-        starts, rest = np.concatenate([[0], ends[:-1]]), content[ends[-1] :].tobytes()
-        shifts = 7 * (np.arange(ends[-1]) - np.repeat(starts, ends - starts))
-        groups = (content[: ends[-1]] & 0x7F).astype("u8") << shifts.astype("u8")
-        yield np.bitwise_or.reduceat(groups, starts).astype(f"<u{width}").tobytes()
+    return stored if dtype in _RAW_FIELDS else widened(stored, count, width)
 
 
 def _assemble(pieces: list[Piece], shape: Shape, name: str) -> Tensor:

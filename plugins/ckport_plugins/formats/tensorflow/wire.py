@@ -1,16 +1,16 @@
-"""What TensorFlow's files are made of: LevelDB tables, Snappy and protobuf. Large values stay in the file."""
+"""What TensorFlow's files are made of: LevelDB tables and Snappy. Large values stay in the file."""
 
 import io
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from ckport import Damaged, Data, check_limit
 
 from ..crc32c import crc32c
+from ..protobuf import Cursor, varint
 
 _MAGIC, _FOOTER = bytes.fromhex("57fb808b247547db"), 48
-_SMALL = 1 << 12  # read at once, since parsing in memory is faster
 
 
 def is_table(data: Data) -> bool:
@@ -20,74 +20,6 @@ def is_table(data: Data) -> bool:
 def masked(crc: int) -> int:
     """A CRC-32C in the form that is stored."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
-
-def varint(file: BinaryIO) -> int:
-    number = 0
-    for shift in range(0, 70, 7):
-        if not (byte := file.read(1)):
-            break
-        number |= (byte[0] & 0x7F) << shift
-        if byte[0] < 0x80:
-            return number
-    raise Damaged("a number in it is cut short or too long")
-
-
-def _opened(data: Data) -> tuple[Data, BinaryIO]:
-    if data.size > _SMALL:
-        return data, data.open()
-    content = data.read()
-    return Data.of(content), io.BytesIO(content)
-
-
-def _part(data: Data, file: BinaryIO, size: int) -> Data:
-    part = data.slice(file.tell(), file.tell() + size)
-    file.seek(size, 1)
-    return part
-
-
-class Message:
-    """A protobuf message. A field that is absent is zero or empty."""
-
-    def __init__(self, data: Data) -> None:
-        self._fields: dict[int, list[Any]] = {}
-        data, file = _opened(data)
-        count = 0
-        while file.tell() < data.size:
-            field, kind = divmod(varint(file), 8)
-            if kind not in (0, 1, 2, 5):
-                raise Damaged("a record in it is malformed")
-            value = varint(file) if kind == 0 else _part(data, file, {1: 8, 5: 4}.get(kind) or varint(file))
-            self._fields.setdefault(field, []).append(value)
-            if not (count := count + 1) % 4096:
-                check_limit("leaves", count, "fields in one record")
-
-    def __contains__(self, field: int) -> bool:
-        return field in self._fields
-
-    def number(self, field: int) -> int:
-        found = self._fields.get(field, [0])[-1]
-        if not isinstance(found, int):
-            raise Damaged("a record in it has bytes where a number belongs")
-        return found
-
-    def parts(self, field: int) -> list[Data]:
-        found = self._fields.get(field, [])
-        if int in map(type, found):
-            raise Damaged("a record in it has a number where bytes belong")
-        return found
-
-    def content(self, field: int) -> bytes:
-        data = Data.join(self.parts(field))
-        if data.size > _SMALL:
-            check_limit("header", data.size, "bytes in one name")
-        return data.read()
-
-    def message(self, field: int) -> "Message":
-        return Message(Data.join(self.parts(field)))
-
-    def messages(self, field: int) -> list["Message"]:
-        return [Message(part) for part in self.parts(field)]
 
 
 class Block:
@@ -113,15 +45,16 @@ class Block:
         if self._trailer[0]:
             self.check()
             content = Data.of(_unsnap(content))
-        content, file = _opened(content)
+        cursor = Cursor(content)
+        content, file = cursor.data, cursor.file
         end = content.size - 4 - 4 * int.from_bytes(content.read(content.size - 4), "little")
         key, spelt = b"", 0
         while file.tell() < end:
             shared, own, size = varint(file), varint(file), varint(file)
             if (spelt := spelt + shared + own) > 1 << 20:
                 check_limit("header", spelt, "bytes of names in one block")
-            key = key[:shared] + _part(content, file, own).read()
-            yield key, _part(content, file, size)
+            key = key[:shared] + cursor.take(own).read()
+            yield key, cursor.take(size)
 
 
 def blocks(table: Data) -> Iterator[Block]:
