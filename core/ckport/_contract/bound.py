@@ -18,7 +18,13 @@ if TYPE_CHECKING:
 Number = int | float
 
 _SUPPLIED = ("context", "base", "step")  # the core fills these in, so they are no options
-_CORE_READING = [Option("prefix", str, None), Option("record", bool, True), Option("partial", bool, False)]
+_CORE_READING = [
+    Option("prefix", str, None),
+    Option("record", bool, True),
+    Option("partial", bool, False),
+    Option("nested", bool, False),
+]
+_ADDED_LATER = ("partial", "nested")  # these names were free once, so a format's own option keeps its type
 _CORE_WRITING = [Option("step", Number, None), Option("keep", int, None)]
 
 
@@ -43,8 +49,8 @@ def _options(entry: FormatEntry | None, names: Iterable[str], core: list[Option]
     methods = {} if entry is None else entry.checked.methods
     own = [option for name in names if name in methods for option in methods[name].parameters.values()]
     options = [Option(each.name, each.type, each.default) for each in own if each.name not in _SUPPLIED]
-    if any(option.name == "partial" for option in options):  # under contract 1, the name was free
-        core = [option for option in core if option.name != "partial"]
+    taken = {option.name for option in options if option.name in _ADDED_LATER}
+    core = [option for option in core if option.name not in taken]
     return {option.name: option for option in (*options, *core)}
 
 

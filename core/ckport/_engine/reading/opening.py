@@ -102,7 +102,7 @@ class Source:
             raise Damaged("it is missing, though the run lists it.", remedy="").at(step.location, "read")
         if run.format is not None:
             wanted = self._bind(run.format)
-        elif wanted is not None and not self._options.keys() - {"prefix", "record", "partial"}:
+        elif wanted is not None and not self._options.keys() - read_options(None).keys():
             # A library may have changed its files' format in the middle of a run.
             with explaining("read", step.location):
                 found = sniffing.identify(step.location, self._operation)
@@ -209,7 +209,7 @@ def read(place: Location, wanted: BoundFormat, operation: Operation) -> Opened:
     """Read one checkpoint in a given format, on top of the formats that it refines."""
     entry = wanted.entry
     if entry.refines is not None:
-        shared = {"record": wanted.options.get("record", True)}
+        shared = {name: wanted.options[name] for name in ("record", "nested") if name in wanted.options}
         base = read(place, operation.bind(operation.registry.formats[entry.refines], shared), operation)
         return _parse(base.location, wanted, base.checkpoint)
     while not sniffing.claims(entry, place, operation) and place.decompressed is not place:
