@@ -24,6 +24,7 @@ class Weight:
     flax: Shape | None
     leaf: str | None  # the last part of the name in Flax
     bias: Shape | None
+    is_linear: bool = False  # known to be, as a part of attention or of a recurrent cell
 
     def is_matched(self, pattern: Pattern) -> bool:
         """Either side's name will do, with dots or slashes, so that the same options serve the way back."""
@@ -85,6 +86,8 @@ def decide(
 
 def _possible(weight: Weight, to_flax: bool) -> dict[str, Layout]:
     own = (weight.torch if to_flax else weight.flax) or ()
+    if weight.is_linear:
+        return {"linear": layouts(2)[0]}
     found = weight.fitting() or [each for each in layouts(len(own)) if each.leaf == weight.leaf] or layouts(len(own))
     if (bias := weight.bias) is not None:
         known = weight.torch if to_flax or weight.fitting() else None

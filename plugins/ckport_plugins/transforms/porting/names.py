@@ -2,13 +2,27 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import dataclass
 
 from ckport import Checkpoint, Empty, Error, Path, Tensor, argument, quote_path
 
 #: The modules from the outermost in, and then the tensor: no collection, wrapper or box.
 Name = tuple[str, ...]
 Names = dict[Name, Path]
+
+
+@dataclass(frozen=True)
+class Model:
+    """Tensors by their names. Several may be parts of the one at a path."""
+
+    tensors: Mapping[Name, Tensor]
+    paths: Mapping[Name, Path]
+
+    @classmethod
+    def of(cls, ckpt: Checkpoint, names: Names) -> "Model":
+        return cls({name: ckpt.tensors[path] for name, path in names.items()}, names)
+
 
 _BOXED = ("kernel", "embedding", "scale", "bias", "mean", "var")
 _TRAINING = ("step", "opt_state")
@@ -51,7 +65,7 @@ def require_model(ckpt: Checkpoint, names: Names, *transforms: str) -> None:
             )
 
 
-def is_statistic(name: Name, names: Names) -> bool:
+def is_statistic(name: Name, names: Container[Name]) -> bool:
     """Whether this is the running mean or variance of a Flax BatchNorm."""
     return name[-1] in ("mean", "var") and (*name[:-1], "mean") in names and (*name[:-1], "var") in names
 

@@ -1,17 +1,20 @@
 """Between a torch state_dict and Flax variables."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Literal
 
 from ckport import Checkpoint, Context, Path, Tensor, Transform, note
 
 from ..common import listed
+from .attention import attention, merge_heads
 from .deciding import Patterns, Weight, decide
+from .flattening import warn_of_flattening
+from .fused import dense_layers, join, split
 from .layouts import Layout
 from .names import (
+    Model,
     Name,
-    Names,
     assemble,
     flax_names,
     has_collections,
@@ -20,6 +23,8 @@ from .names import (
     require_model,
     torch_names,
 )
+from .recurrent import recurrent, recurrent_in_torch, with_biases
+from .stacks import find_stacks, restack, unstack
 
 _WEIGHTS = ("kernel", "embedding", "scale")
 _STATISTICS = {"running_mean": "mean", "running_var": "var"}
@@ -35,6 +40,7 @@ def torch_to_flax(
     conv_transpose: Patterns = None,
     transpose_kernel: Patterns = None,
     norm: Patterns = None,
+    layer_axis: int | None = None,
     counters: Literal["drop", "keep"] = "drop",
     context: Context,
 ) -> Transform:
@@ -45,6 +51,9 @@ def torch_to_flax(
     option names it. conv1d= is GPT-2's Conv1D; conv= covers Conv1d to Conv3d; transpose_kernel= is a ConvTranspose
     that has that flag in Flax. Flax has no num_batches_tracked, so it is dropped unless counters=keep.
 
+    MultiheadAttention, LSTM, GRU and RNN become Flax's dense layers. Layers that the template stacks are stacked;
+    layer_axis= says along which axis, where the shapes do not.
+
     Example: -t 'torch-to-flax conv=** conv_transpose=decoder.up*' --like init.msgpack
     """
     options = {"linear": linear, "conv1d": conv1d, "embedding": embedding, "norm": norm}
@@ -52,38 +61,47 @@ def torch_to_flax(
     like = context.like
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
-        ours = torch_names(ckpt)
-        require_model(ckpt, ours, "subtree state_dict")
+        names = torch_names(ckpt)
+        require_model(ckpt, names, "subtree state_dict")
         collections = like is None or has_collections(like)
-        theirs = {} if like is None else flax_names(like, collections=collections)
-        pairs = _pair(ours, theirs)
-        wanted = {name: like.tensors[theirs[other]].shape for name, other in pairs.items()} if like else {}
-        left_out = _without_a_place(ckpt, ours, pairs, counters)
+        template = None if like is None else Model.of(like, flax_names(like, collections=collections))
+        ours = Model.of(ckpt, names)
+        fusions = {**attention(ours, template), **recurrent(ours, template)}
+        ours, dense = split(with_biases(ours, fusions), fusions), dense_layers(fusions)
+        theirs = template or Model({}, {})
+        stacks = find_stacks(ours, theirs, _pair, layer_axis)
+        unstacked = unstack(theirs, stacks).tensors
+        pairs = _pair(ours.tensors, unstacked)
+        wanted = {name: unstacked[other].shape for name, other in pairs.items()}
+        left_out = _without_a_place(ours, pairs, counters)
+        kept = {name: tensor for name, tensor in ours.tensors.items() if name not in left_out}
         weights = [
             Weight(
                 name=name,
-                path=path,
+                path=ours.paths[name],
                 other_name=pairs.get(name),
-                torch=ckpt.tensors[path].shape,
+                torch=tensor.shape,
                 flax=wanted.get(name),
                 leaf=pairs[name][-1] if name in pairs else None,
-                bias=_bias(ckpt, ours, name),
+                bias=_bias(ours, name),
+                is_linear=name in dense,
             )
-            for name, path in ours.items()
-            if name[-1] == "weight" and name not in left_out and (name not in pairs or pairs[name][-1] in _WEIGHTS)
+            for name, tensor in kept.items()
+            if name[-1] == "weight" and (name not in pairs or pairs[name][-1] in _WEIGHTS)
         ]
         decided = decide(weights, options, to_flax=True, has_template=like is not None)
+        warn_of_flattening(decided, {name: kept[name].shape for name in decided}, ours.paths)
 
         def new_path(name: Name) -> Path:
-            if name in pairs:
-                return theirs[pairs[name]]
             leaf = decided[name].leaf if name in decided else _STATISTICS.get(name[-1], name[-1])
             collection = "batch_stats" if name[-1] in (*_STATISTICS, _COUNTER) else "params"
             return (*[collection] * collections, *name[:-1], leaf)
 
-        kept = {name: ckpt.tensors[path] for name, path in ours.items() if name not in left_out}
         moved = _moved(kept, decided, wanted, to_flax=True)
-        return assemble(ckpt, ((new_path(name), tensor) for name, tensor in moved.items()), like)
+        paired = restack({other: moved[name] for name, other in pairs.items()}, stacks)
+        placed = [(theirs.paths[name], tensor) for name, tensor in paired.items()]
+        strays = [(new_path(name), tensor) for name, tensor in moved.items() if name not in pairs]
+        return assemble(ckpt, placed + strays, like)
 
     return apply
 
@@ -97,13 +115,14 @@ def flax_to_torch(
     conv_transpose: Patterns = None,
     transpose_kernel: Patterns = None,
     norm: Patterns = None,
+    layer_axis: int | None = None,
     context: Context,
 ) -> Transform:
     """Turn Linen variables, bare parameters or an NNX state into a torch state_dict; the inverse of torch-to-flax.
 
     It takes the same options, and likewise refuses a square kernel that none of them names. With --like, the names
     are the template's, a weight that the template ties to another is tied again, and num_batches_tracked, which
-    Flax lacks, is taken from the template.
+    Flax lacks, is taken from the template. A recurrent cell's summed biases come back as the sum and zeros.
 
     Example: -t 'flax-to-torch linear=**' --like model.pt
     """
@@ -112,53 +131,66 @@ def flax_to_torch(
     like = context.like
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
-        ours = flax_names(ckpt, collections=has_collections(ckpt))
-        require_model(ckpt, ours, "drop step opt_state", "subtree params")
-        theirs = {} if like is None else torch_names(like)
-        pairs = {own: other for other, own in _pair(theirs, ours).items()}
-        wanted = {name: like.tensors[theirs[other]].shape for name, other in pairs.items()} if like else {}
-        names = {name: pairs.get(name) or _as_in_torch(name, ours) for name in ours}
+        names = flax_names(ckpt, collections=has_collections(ckpt))
+        require_model(ckpt, names, "drop step opt_state", "subtree params")
+        ours = Model.of(ckpt, names)
+        if like is None:
+            template = theirs = Model({}, {})
+            ours, fusions = merge_heads(ours)
+            fusions = {**fusions, **recurrent_in_torch(ours)}
+        else:
+            template = Model.of(like, torch_names(like))
+            fusions = {**attention(template, ours), **recurrent(template, ours)}
+            theirs = split(with_biases(template, fusions), fusions, is_template=True)
+        ours, dense = unstack(ours, find_stacks(theirs, ours, _pair, layer_axis)), dense_layers(fusions)
+        pairs = {own: other for other, own in _pair(theirs.tensors, ours.tensors).items()}
+        wanted = {name: theirs.tensors[other].shape for name, other in pairs.items()}
+        renamed = {name: pairs.get(name) or _as_in_torch(name, ours.tensors) for name in ours.tensors}
         weights = [
             Weight(
                 name=name,
-                path=path,
+                path=ours.paths[name],
                 other_name=pairs.get(name),
                 torch=wanted.get(name),
-                flax=ckpt.tensors[path].shape,
+                flax=tensor.shape,
                 leaf=name[-1],
-                bias=_bias(ckpt, ours, name),
+                bias=_bias(ours, name),
+                is_linear=renamed[name] in dense,
             )
-            for name, path in ours.items()
-            if name[-1] in _WEIGHTS and names[name][-1] == "weight"
+            for name, tensor in ours.tensors.items()
+            if name[-1] in _WEIGHTS and renamed[name][-1] == "weight"
         ]
         decided = decide(weights, options, to_flax=False, has_template=like is not None)
-        moved = _moved({name: ckpt.tensors[path] for name, path in ours.items()}, decided, wanted, to_flax=False)
-        placed = [(theirs[pairs[name]] if name in pairs else (".".join(names[name]),), moved[name]) for name in ours]
-        return assemble(ckpt, [*placed, *(_only_in_torch(dict(placed), theirs, like) if like else ())], like)
+        moved = _moved(ours.tensors, decided, wanted, to_flax=False)
+        warn_of_flattening(decided, {name: moved[name].shape for name in decided}, ours.paths)
+        parts = join({renamed[name]: tensor for name, tensor in moved.items() if renamed[name] in dense}, fusions)
+        rest = [(renamed[name], tensor) for name, tensor in moved.items() if renamed[name] not in dense]
+        placed = [(template.paths.get(name, (".".join(name),)), tensor) for name, tensor in (*rest, *parts.items())]
+        return assemble(ckpt, [*placed, *(_only_in_torch(dict(placed), template.paths, like) if like else ())], like)
 
     return apply
 
 
-def _as_in_torch(name: Name, names: Names) -> Name:
+def _as_in_torch(name: Name, names: Container[Name]) -> Name:
     *layer, leaf = name
     if leaf == next((each for each in _WEIGHTS if (*layer, each) in names), None):
         return (*layer, "weight")
     return (*layer, f"running_{leaf}") if is_statistic(name, names) else name
 
 
-def _pair(torch: Names, flax: Names) -> dict[Name, Name]:
+def _pair(torch: Iterable[Name], flax: Iterable[Name]) -> dict[Name, Name]:
     """The Flax name of each torch name. A parameter that both call `scale` is that, and not a norm's weight."""
     pairs = pair(torch, {name: name for name in flax})
     taken = set(pairs.values())
-    rest = {name: path for name, path in flax.items() if name not in taken}
+    rest = dict.fromkeys(name for name in flax if name not in taken)
     return pairs | pair(
         (name for name in torch if name not in pairs), {name: _as_in_torch(name, rest) for name in rest}
     )
 
 
-def _bias(ckpt: Checkpoint, names: Names, weight: Name) -> tuple[int, ...] | None:
-    path = names.get((*weight[:-1], "bias"))
-    return None if path is None else ckpt.tensors[path].shape
+def _bias(model: Model, weight: Name) -> tuple[int, ...] | None:
+    bias = model.tensors.get((*weight[:-1], "bias"))
+    return None if bias is None else bias.shape
 
 
 def _moved(
@@ -191,10 +223,10 @@ def _regrouped(tensor: Tensor, shape: tuple[int, ...] | None) -> Tensor:
     return tensor if shape is None or shape == tensor.shape else tensor.reshape(shape)
 
 
-def _without_a_place(ckpt: Checkpoint, ours: Names, pairs: Mapping[Name, Name], counters: str) -> set[Name]:
+def _without_a_place(model: Model, pairs: Mapping[Name, Name], counters: str) -> set[Name]:
     """BatchNorm's counters, and the second name of a tied weight that the template has once."""
-    placed = {ckpt[ours[name]] for name in pairs}
-    tied = [name for name in ours if name not in pairs and name[-1] != _COUNTER and ckpt[ours[name]] in placed]
+    ours, placed = model.paths, {model.tensors[name] for name in pairs}
+    tied = [name for name in ours if name not in pairs and name[-1] != _COUNTER and model.tensors[name] in placed]
     dropped = [name for name in ours if name not in pairs and name[-1] == _COUNTER and counters == "drop"]
     if tied:
         note(f"Left out {listed([ours[name] for name in tied], 1)}: the template has that tied weight under one name.")
@@ -203,7 +235,9 @@ def _without_a_place(ckpt: Checkpoint, ours: Names, pairs: Mapping[Name, Name], 
     return {*tied, *dropped}
 
 
-def _only_in_torch(placed: Mapping[Path, Tensor], theirs: Names, like: Checkpoint) -> Iterator[tuple[Path, Tensor]]:
+def _only_in_torch(
+    placed: Mapping[Path, Tensor], theirs: Mapping[Name, Path], like: Checkpoint
+) -> Iterator[tuple[Path, Tensor]]:
     """The way back from `_without_a_place`."""
     twins = {like.tensors[path]: tensor for path, tensor in placed.items() if path in like.tensors}
     lacking = {name: path for name, path in theirs.items() if path not in placed}
