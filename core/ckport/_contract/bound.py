@@ -23,8 +23,9 @@ _CORE_READING = [
     Option("record", bool, True),
     Option("partial", bool, False),
     Option("nested", bool, False),
+    Option("names", Literal["file", "model"], "file"),
 ]
-_ADDED_LATER = ("partial", "nested")  # these names were free once, so a format's own option keeps its type
+_ADDED_LATER = ("partial", "nested", "names")  # these names were free once, so a format's own option keeps its type
 _CORE_WRITING = [Option("step", Number, None), Option("keep", int, None)]
 
 

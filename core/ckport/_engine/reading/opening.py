@@ -209,7 +209,7 @@ def read(place: Location, wanted: BoundFormat, operation: Operation) -> Opened:
     """Read one checkpoint in a given format, on top of the formats that it refines."""
     entry = wanted.entry
     if entry.refines is not None:
-        shared = {name: wanted.options[name] for name in ("record", "nested") if name in wanted.options}
+        shared = {name: wanted.options[name] for name in ("record", "nested", "names") if name in wanted.options}
         base = read(place, operation.bind(operation.registry.formats[entry.refines], shared), operation)
         return _parse(base.location, wanted, base.checkpoint)
     while not sniffing.claims(entry, place, operation) and place.decompressed is not place:
