@@ -40,7 +40,7 @@ class Holds:
     classes: bool = False
     int_keys: bool = False  # in dicts
     bare_root: bool = False  # a root that is not a container
-    #: For a format that nests: the types of plain value that it can hold, or a test for one value.
+    #: The types of plain value that it can hold, or a test for one value.
     values: Collection[type] | Callable[[object], bool] = ()
     ties: bool = False
     record: bool = False  # it stores `metadata.record` where its own loader does not look, and reads it back

@@ -91,6 +91,9 @@ class _Discarding(Output):
     def write_tensor(self, tensor: Tensor, start: int = 0, stop: int | None = None) -> None:
         self._size += (tensor.nbytes if stop is None else stop) - start
 
+    def write_observed(self, tensor: Tensor, observe: Callable[[bytes], object]) -> None:
+        self.write_tensor(tensor)
+
     def write_encoded(self, tensor: Tensor, edges: Sequence[int], encode: Callable[[bytes], bytes]) -> list[int]:
         return [0] * (len(edges) - 1)
 

@@ -133,6 +133,18 @@ class Output:
                     self._is_parallel, self._users = True, self._users + 1
                 self._scheduler.run([tensor], self._copy, tensor, low, high, shift + low)
 
+    def write_observed(self, tensor: Tensor, observe: Callable[[bytes], object]) -> None:
+        """Append a tensor, and show `observe` its chunks in order, as for a checksum. In a dry run it is not called."""
+
+        def write(chunk: Bytes) -> None:
+            observe(bytes(chunk))
+            self.write(chunk)
+
+        if tensor.nbytes < SMALL:
+            write(self._checksums.read(tensor))
+        else:
+            self._checksums.pour(tensor, 0, tensor.nbytes, write)
+
     def write_encoded(self, tensor: Tensor, edges: Sequence[int], encode: Callable[[bytes], bytes]) -> list[int]:
         """Append `encode` of the tensor's bytes between each two edges, and return the sizes that they came to.
 

@@ -131,10 +131,10 @@ class _Lowering:
         return Checkpoint(tensors, kinds={(): LIST}, metadata=self._ckpt.metadata)
 
     def flat(self, sep: str) -> Checkpoint:
-        ckpt, native = self._ckpt, dict[Path, Tensor]()
+        ckpt, native = self._ckpt, dict[Path, Any]()
         regained = self._holds.splits and sep == self._holds.sep
         for path, leaf in self._leaves.items():
-            if type(leaf) is not Tensor:
+            if type(leaf) in (Empty, Opaque, Fold) or (type(leaf) is not Tensor and not self._holds_value(leaf)):
                 if leaf != Empty() or path:
                     self._leave_out(path, leaf)
                 continue
@@ -146,7 +146,7 @@ class _Lowering:
             if path in self._twins:
                 self.aliases[name] = record.flat_name(self._twins[path], sep)
             elif (name,) in native:
-                other = next(each for each in ckpt.tensors if record.flat_name(each, sep) == name)
+                other = next(each for each in self._leaves if each != path and record.flat_name(each, sep) == name)
                 raise Error(
                     f"{quote_path(other)} and {quote_path(path)} would both be named '{name}'",
                     remedy="Rename one, or choose another separator with the format's option sep=.",

@@ -77,6 +77,9 @@ class Recorded(Output):
         self._content.append(Span(len(self.parts) - 1, start - part.start, stop - part.start))
         self._size += stop - start
 
+    def write_observed(self, tensor: Tensor, observe: Callable[[bytes], object]) -> None:
+        raise CannotSpread("its format stores checksums beside the tensors")
+
     def write_encoded(self, tensor: Tensor, edges: Sequence[int], encode: Callable[[bytes], bytes]) -> list[int]:
         raise CannotSpread("its format records the sizes of compressed chunks")
 
