@@ -88,7 +88,7 @@ def test_control_characters_in_keys_never_reach_the_terminal(cli, tmp_path):
 @pytest.mark.parametrize("on_terminal", [True, False])
 def test_progress_shows_on_a_terminal_and_not_in_a_pipe(tmp_path, on_terminal):
     ckport.save({"w": np.zeros(1 << 20)}, tmp_path / "in.npz")
-    script = "import ckport.cli, ckport.cli.terminal as t; t._PATIENCE = 0; raise SystemExit(ckport.cli.main())"
+    script = "import ckport.cli, ckport._engine.progress as t; t._PATIENCE = 0; raise SystemExit(ckport.cli.main())"
     reader, writer = pty.openpty() if on_terminal else os.pipe()
     words = [sys.executable, "-c", script, "convert", "in.npz", "out.pt"]
     subprocess.run(words, cwd=tmp_path, stderr=writer, check=True, env=os.environ | {"TERM": "xterm"})

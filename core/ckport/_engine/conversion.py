@@ -18,6 +18,7 @@ from .._ir.errors import Error, explaining
 from .._ir.notes import Spelling, argument, as_keyword, noting
 from . import live, transforming
 from .inputs import Choice, Opened
+from .progress import Progress, show_no_progress
 from .reading import sniffing
 from .report import Report
 from .request import Request
@@ -25,7 +26,7 @@ from .transforming import Transform
 from .writing import verifying, writing
 from .writing.placing import choose_format
 from .writing.plan import Destination, Plan
-from .writing.writing import Policy, Progress, show_no_progress
+from .writing.writing import Policy
 
 
 @dataclass(frozen=True, kw_only=True)

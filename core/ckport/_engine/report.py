@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from .._ir.checkpoint import Checkpoint
+from .._ir.display import Row, abridged, as_html, columns, counted, size
 from .._ir.paths import path_text
 from .._ir.tensor import Tensor
+from .._ir.text import printable, some
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,35 @@ class Report:
     #: After a dry run: (the source's paths, the result's name, its dtype and shape). A dropped tensor has no name.
     paths: tuple[tuple[tuple[str, ...], str | None, str], ...] = ()
     steps: tuple["Report", ...] = ()  # with step="all", one for each step
+
+    def __str__(self) -> str:
+        return "\n".join([printable(closing_line(self)), *columns(self._remarks())])
+
+    def __repr__(self) -> str:
+        return f"<Report: {printable(closing_line(self))}>"
+
+    def _repr_html_(self) -> str:
+        paths = [(" + ".join(old) or "(new)", "->", new or "(dropped)", what) for old, new, what in self.paths]
+        return as_html(closing_line(self), [*self._remarks(), *paths])
+
+    def _remarks(self) -> list[Row]:
+        losses = set(self.losses)
+        notes = [("loss", text) for text in abridged(self.losses)]
+        notes += [("note", text) for text in abridged([text for text in self.notes if text not in losses])]
+        verbs = ("would replace", "would prune") if self.dry_run else ("replaced", "pruned")
+        removals = zip(verbs, (self.replaced, self.pruned), strict=True)
+        return [*notes, *((verb, some(names)) for verb, names in removals if names)]
+
+
+def closing_line(report: Report) -> str:
+    facts = [report.format, counted(report.tensors, "tensor"), size(report.bytes)]
+    if report.verified:
+        facts.append("verified")
+    if report.losses:
+        facts.append(counted(len(report.losses), "loss"))
+    verb = "Would write" if report.dry_run else "Wrote"
+    origin = "" if report.source is None else f" from {report.source}"
+    return f"{verb} {report.destination}{origin} ({', '.join(facts)})"
 
 
 def trace(source: Checkpoint, result: Checkpoint) -> tuple[tuple[tuple[str, ...], str | None, str], ...]:

@@ -12,10 +12,12 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 from .data import Data
+from .display import as_html
 from .errors import Error
 from .flattening import Flattener
 from .folds import Fold, unfolded
 from .matching import Matcher
+from .outline import outline, totals
 from .paths import Part, Path, Pattern, parse_path, path_text, quote_path, untyped
 from .tensor import Tensor
 from .text import some
@@ -391,6 +393,13 @@ class Checkpoint(Mapping[Path, Leaf]):
 
     def __repr__(self) -> str:
         return f"<Checkpoint of {len(self.tensors)} tensors and {len(self) - len(self.tensors)} other leaves>"
+
+    def _repr_html_(self) -> str:
+        """What `ckport inspect` shows, for a notebook."""
+        source, step = self.metadata.source, self.metadata.step
+        facts = [self.metadata.format, None if step is None else f"step {step}", totals(self.tensors.values())]
+        heading = f"{source or 'Checkpoint'}: {', '.join(filter(None, facts))}"
+        return as_html(heading, outline(self.folded_nodes(), {}, fold=True))
 
 
 def _plain_container(kind: Kind, keys: Iterable[Part], children: Iterable[Any]) -> Any:

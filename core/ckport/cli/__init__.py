@@ -14,6 +14,7 @@ from .. import __version__
 from .._contract.commands import Command
 from .._contract.entries import BUILT_IN, Entry
 from .._contract.registry import Registry
+from .._ir.display import abridged
 from .._ir.errors import Error
 from .._ir.notes import Notes, noting
 from .flags import as_flag
@@ -76,7 +77,7 @@ def _run(words: Sequence[str], plugins: list[str]) -> int:
         with _warning_of_problems(registry):
             arguments = _parser(words, registry).parse_args(words)
             status: int = arguments.run(arguments)
-    for text in notes.texts:
+    for text in abridged(notes.texts):
         Command.tell(f"note: {text}")
     sys.stdout.flush()
     return status

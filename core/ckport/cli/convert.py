@@ -5,10 +5,11 @@ from argparse import ArgumentParser, Namespace
 
 from .._contract.commands import Command
 from .._engine.conversion import Conversion
-from .._engine.report import Report
+from .._engine.progress import progress_bar
+from .._engine.report import closing_line
+from .._ir.display import abridged, columns
 from . import options
 from .flags import as_flag
-from .terminal import columns, counted, progress_bar, size
 
 
 class ConvertCommand(Command):
@@ -48,7 +49,7 @@ class ConvertCommand(Command):
                 scheduler=arguments.scheduler,
                 progress=progress,
             )
-        for text in report.notes:
+        for text in abridged(report.notes):
             self.tell(f"note: {text}")
         if arguments.json:
             self.show_json(dataclasses.asdict(report))
@@ -56,15 +57,5 @@ class ConvertCommand(Command):
         rows = [(" + ".join(old) or "(new)", "->", new or "(dropped)", what) for old, new, what in report.paths]
         self.show(columns(rows))
         self.show_removals(report.replaced, report.pruned, dry_run=report.dry_run)
-        self.show(map(_closing_line, report.steps or [report]))
+        self.show(map(closing_line, report.steps or [report]))
         return 0
-
-
-def _closing_line(report: Report) -> str:
-    facts = [report.format, counted(report.tensors, "tensor"), size(report.bytes)]
-    if report.verified:
-        facts.append("verified")
-    if report.losses:
-        facts.append(counted(len(report.losses), "loss"))
-    verb = "Would write" if report.dry_run else "Wrote"
-    return f"{verb} {report.destination} from {report.source} ({', '.join(facts)})"

@@ -10,12 +10,12 @@ from .._engine.comparing.measuring import is_number, measure, sha256
 from .._engine.inputs import Opened
 from .._io.scheduler import Scheduler
 from .._ir.checkpoint import Checkpoint, naming_tensors
+from .._ir.display import columns
 from .._ir.errors import explaining
+from .._ir.outline import outline, totals
 from .._ir.tensor import Tensor
 from .._ir.tree import Empty, Opaque
 from . import options
-from .outline import outline
-from .terminal import counted, size
 
 
 class InspectCommand(Command):
@@ -38,7 +38,8 @@ class InspectCommand(Command):
             self.show_json(_as_json(opened, ckpt, facts))
         else:
             remarks = {tensor: _remark(each) for tensor, each in facts.items()}
-            self.show([*_heading(opened, ckpt), *outline(ckpt, remarks, fold=not arguments.all), _totals(ckpt)])
+            rows = outline(ckpt.folded_nodes(), remarks, fold=not arguments.all)
+            self.show([*_heading(opened, ckpt), *columns(rows), totals(ckpt.tensors.values())])
         return 0
 
 
@@ -75,15 +76,6 @@ def _heading(opened: Opened, ckpt: Checkpoint) -> list[str]:
         ]
         lines.append(f"steps: {', '.join(names)}")
     return lines
-
-
-def _totals(ckpt: Checkpoint) -> str:
-    distinct = set(ckpt.tensors.values())
-    elements = sum(math.prod(tensor.shape) for tensor in distinct)
-    twins = len(ckpt.tensors) - len(distinct)
-    tied = f" ({twins:,} tied)" if twins else ""
-    total = size(sum(tensor.nbytes for tensor in distinct))
-    return f"{counted(len(ckpt.tensors), 'tensor')}{tied}, {counted(elements, 'element')}, {total}"
 
 
 def _as_json(opened: Opened, ckpt: Checkpoint, facts: dict[Tensor, dict[str, Any]]) -> dict[str, Any]:

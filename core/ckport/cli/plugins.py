@@ -11,9 +11,9 @@ from .._contract.entries import Entry, FormatEntry, Table
 from .._contract.registry import Registry
 from .._contract.specs import usage
 from .._engine.transforming import transform_options
+from .._ir.display import columns
 from .._ir.errors import Error
 from .._ir.matching import suggest
-from .terminal import columns
 
 
 class PluginsCommand(Command):

@@ -3,31 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ..._contract.formats import Step
 from ..._io.draft import Created
 from ..._io.location import Location
-from ..._io.output import Advance, ignore_progress
 from ..._io.scheduler import Scheduler
 from ..._io.staging import Staging
 from ..._ir.checkpoint import naming_tensors
+from ..._ir.display import abridged
 from ..._ir.errors import Error
 from ..._ir.notes import argument, note
 from ..._ir.text import some
+from ..progress import Progress, show_no_progress
 from ..report import Report, trace
 from . import removal, verifying
 from .placing import Placement
 from .plan import Plan
-
-#: Called with the name of a phase and its total of bytes; returns a function to call with each count done.
-Progress = Callable[[str, int], Advance]
-
-
-def show_no_progress(phase: str, total: int) -> Advance:
-    return ignore_progress
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +74,7 @@ def _refuse_early(plan: Plan, policy: Policy) -> None:
 
 def _refuse_losses(plan: Plan, policy: Policy) -> None:
     if policy.strict and (losses := plan.operation.notes.losses):
-        raise Error(f"{argument('strict', True)} allows no loss. {' '.join(losses)}")
+        raise Error(f"{argument('strict', True)} allows no loss. {' '.join(abridged(losses))}")
 
 
 def write(plan: Plan, policy: Policy, prune: list[Step]) -> Changes:

@@ -1,22 +1,21 @@
-"""A checkpoint's tree as lines for people, with long repeats folded."""
+"""A checkpoint's tree as rows for people, with long repeats folded."""
 
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
-from .._ir.checkpoint import Checkpoint
-from .._ir.folds import Fold
-from .._ir.tensor import Tensor
-from .._ir.tree import Node, Opaque, describe
-from .terminal import columns, size
+from .display import Row, counted, size
+from .folds import Fold
+from .tensor import Tensor
+from .tree import Node, Opaque, describe
 
 _REPEATS = 4  # fewer than this are shown in full
 _WIDEST = 60
 _LONG, _SAMPLE = 10_000, 3  # of a longer container of plain values, only the first few are shown
 #: A number that stands by itself or after a word for a layer, unlike those of w1 and fc2; or a range already folded.
 _INDEX = re.compile(r"\{\d+\.\.\d+\}|(?:(?<![A-Za-z\d])|(?<=[Ll]ayer)|(?<=[Bb]lock)|(?<=\bh))(?:0|[1-9]\d{0,8})(?!\d)")
-Row = tuple[str, ...]
 
 
 class _Child(NamedTuple):
@@ -25,7 +24,9 @@ class _Child(NamedTuple):
     form: int  # equal for children of the same structure, dtypes and shapes
 
 
-def outline(ckpt: Checkpoint, remarks: Mapping[Tensor, str], *, fold: bool) -> list[str]:
+def outline(tree: Any, remarks: Mapping[Tensor, str], *, fold: bool) -> list[Row]:
+    """`tree` is what `Checkpoint.folded_nodes` gives."""
+
     def opened(value: Any) -> Any:
         return value.opened() if type(value) is Fold and (not fold or len(value.children) <= _LONG) else value
 
@@ -53,8 +54,17 @@ def outline(ckpt: Checkpoint, remarks: Mapping[Tensor, str], *, fold: bool) -> l
         for label, value in folded:
             yield from rows(label, value, depth)
 
-    root = opened(ckpt.folded_nodes())
-    return columns(list(children(root, 0) if type(root) is Node and root else rows("(root)", root, 0)))
+    root = opened(tree)
+    return list(children(root, 0) if type(root) is Node and root else rows("(root)", root, 0))
+
+
+def totals(tensors: Collection[Tensor]) -> str:
+    distinct = set(tensors)
+    elements = sum(math.prod(tensor.shape) for tensor in distinct)
+    twins = len(tensors) - len(distinct)
+    tied = f" ({twins:,} tied)" if twins else ""
+    total = size(sum(tensor.nbytes for tensor in distinct))
+    return f"{counted(len(tensors), 'tensor')}{tied}, {counted(elements, 'element')}, {total}"
 
 
 def _folded(node: Node) -> list[tuple[str, Any]]:
