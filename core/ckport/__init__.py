@@ -18,7 +18,8 @@ from ._ir.data import Data
 from ._ir.errors import Damaged, Error
 from ._ir.limits import check_limit, limit
 from ._ir.notes import Note, argument, note
-from ._ir.paths import Path, Pattern, parse_path, path_text, quote_path
+from ._ir.paths import Path, parse_path, path_text, quote_path
+from ._ir.patterns import Pattern
 from ._ir.tensor import Tensor
 from ._ir.tree import Empty, Kind, Leaf, Node, Opaque
 

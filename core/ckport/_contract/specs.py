@@ -14,7 +14,8 @@ from typing import Any, Literal, NamedTuple, NewType
 
 from .._ir.errors import Error
 from .._ir.matching import Matcher, suggest
-from .._ir.paths import Path, Pattern, parse_path
+from .._ir.paths import Path, parse_path
+from .._ir.patterns import Pattern
 from .._ir.text import without_credentials
 
 #: An option that is a number of bytes, written as 1024, 500MB or 2GiB.
@@ -22,6 +23,7 @@ Size = NewType("Size", int)
 
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s"'])+""")
 _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
+_ITEM = re.compile(r"(?:\{(?:[^{}]|\{[^{}]*\})*\}|[^,])+")  # of a list; a pattern's {1,3} has a comma of its own
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _BRACKETS = {"(": 1, "[": 1, ")": -1, "]": -1}
 _REQUIRED = object()  # not `Parameter.empty`, with which Python 3.11.2 cannot make a dataclass
@@ -171,7 +173,7 @@ def _parse(hint: Any, text: str, makers: Mapping[type, Callable[[str], Any]]) ->
         raise ValueError(text)
     if origin in (tuple, list):
         items = text[1:-1] if _is_enclosed(text) else text
-        return origin(_parse(members[0], part.strip(), makers) for part in items.split(",") if part)
+        return origin(_parse(members[0], part.strip(), makers) for part in _ITEM.findall(items))
     if hint is bool:
         return _TRUTH[text.lower()]
     if hint is Size:

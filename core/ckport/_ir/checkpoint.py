@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, overload
 
 from .data import Data
 from .display import as_html
@@ -18,11 +19,12 @@ from .flattening import Flattener
 from .folds import Fold, unfolded
 from .matching import Matcher
 from .outline import outline, totals
-from .paths import Part, Path, Pattern, parse_path, path_text, quote_path, untyped
+from .paths import Part, Path, parse_path, path_text, quote_path, untyped
+from .patterns import Pattern
 from .tensor import Tensor
-from .text import some
+from .text import printable, some
 from .tree import DICT, LEAVES, Empty, Kind, Leaf, Node
-from .views import Items, Values, View
+from .views import ByName, Items, Values, View
 
 if TYPE_CHECKING:
     from .._io.location import Location
@@ -69,9 +71,8 @@ class Checkpoint(Mapping[Path, Leaf]):
         self._leaves: dict[Path, Any] = dict(leaves) or {(): Empty()}
         self.metadata = metadata or Metadata()
         self._release: Callable[[], None] | None = None
-        for path in self._leaves:
-            if type(path) is not tuple:
-                raise Error(f"a path is a tuple of str and int, not {path!r}.")
+        if not {tuple}.issuperset(map(type, self._leaves)):
+            self._leaves = _with_paths(self._leaves)
         if not _STORED.issuperset(map(type, self._leaves.values())):
             made: dict[int, Leaf] = {}  # one array at two paths is a tie
             for path, value in list(self._leaves.items()):
@@ -148,7 +149,7 @@ class Checkpoint(Mapping[Path, Leaf]):
     @cached_property
     def tensors(self) -> Mapping[Path, Tensor]:
         """The leaves that are tensors."""
-        return MappingProxyType({path: leaf for path, leaf in self._leaves.items() if type(leaf) is Tensor})
+        return MappingProxyType(ByName({path: leaf for path, leaf in self._leaves.items() if type(leaf) is Tensor}))
 
     @property
     def kinds(self) -> Mapping[Path, Kind]:
@@ -193,8 +194,10 @@ class Checkpoint(Mapping[Path, Leaf]):
                 children[path] = [key]
         return children
 
-    def children(self, path: Path = ()) -> list[Part]:
+    def children(self, path: Path | str = ()) -> list[Part]:
         """The keys of the container at `path`, in order; none for a leaf or a path that is not there."""
+        if isinstance(path, str):
+            return [] if (found := self._resolved((), _parts(path))) is None else self.children(found)
         if self._folds and type(fold := self._in_folds(path)) is Fold:
             return list(fold.parts)
         keys, kind = self._children.get(path, []), self._kinds.get(path, DICT)
@@ -202,23 +205,38 @@ class Checkpoint(Mapping[Path, Leaf]):
 
     def find(self, path: Path | str) -> Path:
         """The leaf or container that `path` names, where "0" also names 0. Raises `Error` if there is none."""
-        found: Path = ()
-        for part in parse_path(path.removesuffix("/")) if isinstance(path, str) else path:
-            if not self._has((*found, part)):
-                part = self._child_like(found, part)
-            found = (*found, part)
+        parts = _parts(path)
+        if (found := self._resolved((), parts)) is None:
+            raise self._lacks(parts)
         return found
 
-    def _child_like(self, parent: Path, part: Part) -> Part:
-        keys = {untyped((key,)): key for key in self._children.get(parent) or self.children(parent)}
-        if untyped((part,)) in keys:
-            return keys[untyped((part,))]
-        names = [name for (name,) in keys]
-        if (close := Matcher(names).nearest(str(part))) is not None:
+    def _resolved(self, parent: Path, parts: Path) -> Path | None:
+        """The real path of `parts` beneath `parent`. Several of them may be one name that has slashes of its own."""
+        if not parts:
+            return parent
+        for count in range(1, len(parts) + 1):
+            name = "/".join(untyped(parts[:count]))
+            for key in _spellings(parts[0] if count == 1 else name):
+                if self._has((*parent, key)) and (found := self._resolved((*parent, key), parts[count:])) is not None:
+                    return found
+        return None
+
+    def _lacks(self, parts: Path) -> Error:
+        depth = next(depth for depth in reversed(range(len(parts))) if self._resolved((), parts[:depth]) is not None)
+        parent = self.find(parts[:depth])
+        names = list(map(str, self.children(parent)))
+        has_slashes = any("/" in name for name in names)
+        wanted = "/".join(untyped(parts[depth:])) if has_slashes else str(parts[depth])
+        if (close := Matcher(names).nearest(wanted)) is not None:
             remedy = f"Did you mean {quote_path((*parent, close))}?"
         else:
             remedy = f"It has {some(names, 8)}." if names else "It is a leaf."
-        raise Error(f"{quote_path(parent)} has no {str(part)!r}", remedy=remedy)
+        return Error(f"{quote_path(parent)} has no {wanted!r}", remedy=remedy)
+
+    def _path_of(self, key: Part) -> Path | None:
+        """What a key that is no tuple names: the path that it spells, or else a name at the top, as it stands."""
+        spelt = self._resolved((), _parts(key)) if key != "" else None
+        return spelt if spelt is not None else self._resolved((), (key,))
 
     def match(self, *patterns: Pattern | str, optional: bool = False) -> list[Path]:
         """The leaves that any pattern selects, in order. Unless `optional`, each pattern must select something."""
@@ -237,7 +255,7 @@ class Checkpoint(Mapping[Path, Leaf]):
         )
         chosen: set[Path] = set()
         for pattern in parsed:
-            selected = [path for path in leaves if pattern.matches(path)]
+            selected = list(filter(pattern.among(leaves).matches, leaves))
             if not selected and not optional:
                 close = Matcher(map(path_text, (*self._children, *self._leaves))).nearest(pattern.text)
                 known = some(map(path_text, self._leaves), 3)
@@ -294,8 +312,10 @@ class Checkpoint(Mapping[Path, Leaf]):
         kinds = {path[depth:]: kind for path, kind in self._kinds.items() if path[:depth] == root}
         return self.unchecked(leaves, kinds, self.metadata)
 
-    def graft(self, path: Path, branch: Checkpoint) -> Checkpoint:
+    def graft(self, path: Path | str, branch: Checkpoint) -> Checkpoint:
         """`branch`, with its kinds, in place of whatever is at `path`, or after the rest if nothing is."""
+        if isinstance(path, str):
+            path = self._path_of(path) or _parts(path)
         depth = len(path)
         old_leaves, old_kinds = self._unfolding(path[:end] for end in range(depth) if path[:end] in self._folds)
         new_leaves, new_kinds = branch.folded()
@@ -331,11 +351,12 @@ class Checkpoint(Mapping[Path, Leaf]):
                     kinds.setdefault(after, old_kinds[before])
         return Checkpoint(leaves, kinds=kinds, metadata=self.metadata)
 
-    def map_tensors(self, change: Callable[[Tensor], Tensor], paths: Iterable[Path] | None = None) -> Checkpoint:
+    def map_tensors(self, change: Callable[[Tensor], Tensor], paths: Iterable[Path | str] | None = None) -> Checkpoint:
         """`change` of the tensors at `paths`, or of all. It is called once for a tie, which stays one."""
         leaves = dict(self._leaves)
         changed: dict[Tensor, Tensor] = {}
-        for path in self.tensors if paths is None else paths:
+        for each in self.tensors if paths is None else paths:
+            path = self.find(each) if isinstance(each, str) else each
             if isinstance(tensor := leaves[path] if path in leaves else self[path], Tensor):
                 try:
                     leaves[path] = changed[tensor] = changed.get(tensor) or change(tensor)
@@ -355,7 +376,14 @@ class Checkpoint(Mapping[Path, Leaf]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __getitem__(self, path: Path) -> Leaf:
+    @overload
+    def __getitem__(self, path: Path) -> Leaf: ...
+    @overload
+    def __getitem__(self, path: Part) -> Any: ...
+    def __getitem__(self, path: Path | Part) -> Any:
+        """A leaf by its path. A string is a path as `inspect` shows it, and gives a container as a checkpoint."""
+        if isinstance(path, str | int):
+            return self._named(path)
         leaf: Leaf | Fold
         if not self._folds or (leaf := self._in_folds(path)) is _ABSENT:
             leaf = self._leaves[path]
@@ -363,7 +391,23 @@ class Checkpoint(Mapping[Path, Leaf]):
             raise KeyError(path)
         return leaf
 
+    def _named(self, key: Part) -> Leaf | Checkpoint:
+        if (path := self._path_of(key)) is None:
+            missing = KeyError(key)
+            missing.add_note(printable(self._lacks(_parts(key) or (key,)).message))
+            raise missing
+        return self[path] if path in self else self.subtree(path)
+
+    def get(self, path: Any, default: Any = None) -> Any:
+        is_absent = isinstance(path, str | int) and path not in self  # which spares the search for a similar name
+        return default if is_absent else super().get(path, default)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return ["/".join(untyped(path)) for path in self._leaves]
+
     def __contains__(self, path: object) -> bool:
+        if isinstance(path, str | int):
+            return self._path_of(path) is not None
         return super().__contains__(path) if self._folds else path in self._leaves
 
     def __iter__(self) -> Iterator[Path]:
@@ -400,6 +444,32 @@ class Checkpoint(Mapping[Path, Leaf]):
         facts = [self.metadata.format, None if step is None else f"step {step}", totals(self.tensors.values())]
         heading = f"{source or 'Checkpoint'}: {', '.join(filter(None, facts))}"
         return as_html(heading, outline(self.folded_nodes(), {}, fold=True))
+
+
+def _parts(path: Path | Part) -> Path:
+    if isinstance(path, str):
+        return parse_path(path.removesuffix("/"))
+    return (path,) if isinstance(path, int) else tuple(path)
+
+
+def _spellings(key: Part) -> list[Part]:
+    """The key, and the one that many formats make of it: "0" of 0, or 0 of "0"."""
+    if isinstance(key, str):
+        return [key, int(key)] if re.fullmatch(r"0|-?[1-9][0-9]{0,30}", key) else [key]
+    return [key, str(key)]
+
+
+def _with_paths(leaves: Mapping[Any, Any]) -> dict[Path, Any]:
+    """A string is a name at the top, as in a state dict."""
+    found: dict[Path, Any] = {}
+    for key, leaf in leaves.items():
+        path = (key,) if type(key) is str else key
+        if type(path) is not tuple:
+            raise Error(f"a path is a string, or a tuple of str and int, not {key!r}.")
+        if path in found:
+            raise Error(f"{quote_path(path)} is given twice, as a string and as a tuple", remedy="Keep one of them.")
+        found[path] = leaf
+    return found
 
 
 def _plain_container(kind: Kind, keys: Iterable[Part], children: Iterable[Any]) -> Any:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from .limits import check_limit, limit
-from .paths import Part, Path, Pattern
+from .paths import Part, Path
+from .patterns import Pattern
 from .tree import DICT, LEAVES, LIST, TUPLE, VALUES, Empty, Kind, Leaf, Node
 
 _PLAIN = frozenset(VALUES)
@@ -103,8 +104,8 @@ class Fold:
 
     def may_hold_match(self, path: Path, pattern: Pattern) -> bool:
         """False only if the pattern matches no leaf of it, because it spells out some text that none of them has."""
-        words = [word for word in re.split(r"[*/\\]", pattern.text) if not any(word in str(part) for part in path)]
-        words = [word for word in words if not word.isdecimal()]
+        words = re.split(r"\{.*\}|[*/\\]", pattern.text)
+        words = [word for word in words if not word.isdecimal() and not any(word in str(part) for part in path)]
         if not words:
             return True
         shapes = {id(each.keys): each.keys for each in self.containers()}

@@ -1,13 +1,9 @@
-"""Paths, their text, and patterns over them."""
+"""Paths and their text."""
 
 import re
 
 Part = str | int
 Path = tuple[Part, ...]
-
-_JOINT = "\udfff"  # a lone surrogate that no decoder makes, so a part cannot contain it
-_TOKENS = re.compile(r"\\[\\/*]|(?:^|(?<=/))\*\*/|/\*\*$|\*\*|.", re.DOTALL)
-_WILDCARDS = {"/": _JOINT, "*": f"[^{_JOINT}]*", "**": ".*", "**/": f"(?:.*{_JOINT})?", "/**": ""}
 
 
 def untyped(path: Path) -> tuple[str, ...]:
@@ -38,25 +34,3 @@ def parse_path(text: str) -> Path:
 def quote_path(path: Path) -> str:
     """A path as messages show it."""
     return f"'{path_text(path)}'" if path else "the root"
-
-
-class Pattern:
-    """Selects paths: `*` stays inside one part, `**` spans parts, and naming a node selects all beneath it.
-
-    >>> Pattern("**/bias").matches(("params", "Dense_0", "bias"))
-    True
-    """
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-        tokens = _TOKENS.findall(re.sub(r"(?<!\\)\*{3,}", "**", text))  # a run of stars would only add backtracking
-        if tokens[-1:] == ["/"]:
-            tokens.pop()
-        body = "".join(_WILDCARDS.get(token, re.escape(token[-1])) for token in tokens)
-        self._match = re.compile(f"{body}(?:{_JOINT}|\\Z)" if body else "", re.DOTALL).match
-
-    def matches(self, path: Path) -> bool:
-        return self._match(_JOINT.join(untyped(path))) is not None
-
-    def __repr__(self) -> str:
-        return f"Pattern({self.text!r})"

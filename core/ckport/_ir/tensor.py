@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
-from . import dtypes
+from . import dtypes, indexing
 from .data import CHUNK, Cursor, Data
 from .errors import Damaged, Error
 from .notes import note
 from .recipes import computing, rearranging
-from .recipes.pieces import Box, Shape, c_strides, tiling_fault
+from .recipes.pieces import Box, Shape, c_strides, replaced, tiling_fault
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -151,6 +151,10 @@ class Tensor:
     def nbytes(self) -> int:
         return self.data.size
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
     def reshape(self, shape: Iterable[int]) -> Tensor:
         """The same bytes in another shape. The result is a new tensor, tied to nothing."""
         shape = _shape(shape)
@@ -198,6 +202,39 @@ class Tensor:
         with blaming(self):
             self.data.fill(0, self.nbytes, raw)
         return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a Tensor has to be read to become an array, which copy=False forbids")
+        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
+    def __getitem__(self, index: Any) -> Any:
+        """What NumPy gives for the same index. Only that part is read."""
+        part, rest = self, []
+        for axis, wanted, item in indexing.selections(index, self.shape):
+            rest.append(item)
+            if isinstance(wanted, range):
+                part = part._every(axis, wanted)
+            elif wanted is not None:
+                part = Tensor.concat([part.slice(axis, *run) for run in wanted], axis)
+        return part.numpy()[tuple(rest)]
+
+    def _every(self, axis: int, positions: range) -> Tensor:
+        """The elements at ascending positions along an axis."""
+        span = self.slice(axis, positions[0], positions[-1] + 1) if positions else self.slice(axis, 0, 0)
+        if len(positions) == span.shape[axis]:
+            return span
+        steps = c_strides(span.shape)
+        strides = replaced(steps, axis, steps[axis] * positions.step)
+        return Tensor.from_range(span.data, 0, self.dtype, replaced(span.shape, axis, len(positions)), strides=strides)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a Tensor without axes has no len()")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True  # whatever its length or its values, so that `if tensor := leaves.get(path)` works
 
     @property
     def _width(self) -> int:

@@ -1,7 +1,10 @@
 """Read-only views whose entries are made only as they are asked for."""
 
 from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
-from typing import Generic, TypeVar
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+from .paths import Path, path_text, untyped
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -45,3 +48,22 @@ class View(Mapping[Key, Value]):
 
     def values(self) -> ValuesView[Value]:
         return Values(self, lambda: (value for _, value in self._items()))
+
+
+class ByName(dict[Path, Value]):
+    """A dict by paths, in which a string finds a path as `inspect` shows it or as messages do."""
+
+    @cached_property
+    def _paths(self) -> dict[str, Path]:
+        return {"/".join(untyped(path)): path for path in self} | {path_text(path): path for path in self}
+
+    def __missing__(self, key: object) -> Value:
+        if isinstance(key, str):
+            return self[self._paths[key]]
+        raise KeyError(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._paths if isinstance(key, str) else super().__contains__(key)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return super().get(self._paths.get(key, key) if isinstance(key, str) else key, default)

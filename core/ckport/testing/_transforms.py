@@ -10,7 +10,8 @@ from .._engine.context import start_operation
 from .._ir.checkpoint import Checkpoint
 from .._ir.data import Data
 from .._ir.notes import Notes, collecting
-from .._ir.paths import Path, Pattern, quote_path
+from .._ir.paths import Path, quote_path
+from .._ir.patterns import Pattern
 from .._ir.tensor import Tensor
 from ._compare import difference
 

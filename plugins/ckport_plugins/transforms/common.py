@@ -14,18 +14,20 @@ def chosen(ckpt: Checkpoint, patterns: Sequence[Pattern], optional: bool) -> lis
         return list(ckpt.tensors)
     paths = [path for path in ckpt.match(*patterns, optional=optional) if path in ckpt.tensors]
     for pattern in () if optional else patterns:
-        if not any(map(pattern.matches, paths)):
+        if not any(map(pattern.among(paths).matches, paths)):
             raise Error(f"'{pattern.text}' matches no tensor, only plain values or empty containers.")
     return paths
 
 
 def is_named(path: Path, patterns: Sequence[Pattern]) -> bool:
     """Whether a pattern spells out this leaf's own name, and does not merely sweep it up with its neighbours."""
+    pieces = tuple(piece for part in path for piece in str(part).split("/"))  # a name may have slashes of its own
     return any(
-        pattern.matches(path)
-        and not pattern.matches(path[:-1])
+        pattern.matches(each)
+        and not pattern.matches(each[:-1])
         and pattern.text.removesuffix("/").rpartition("/")[2].strip("*")
         for pattern in patterns
+        for each in (path, pieces)
     )
 
 

@@ -171,9 +171,11 @@ def _find(ckpt: Checkpoint, names: Sequence[str], patterns: Sequence[Pattern], o
     """The first place in each selected path where one of the names stands."""
     longest_first = sorted(names, key=len, reverse=True)
     choices = "|".join("[0-9]+".join(map(re.escape, name.split(_NUMBER))) for name in longest_first)
-    regex = re.compile(rf"(.*?)(?<![^/.])({choices})(?![^/.])(.*)", re.DOTALL)
     paths = ckpt.match(*patterns, optional=optional) if patterns else list(ckpt)
-    hits = [_Hit(path, *match.groups()) for path in paths if (match := regex.match(path_text(path)))]
+    for end in ("(?![^/.])", r"(?=\\/)"):  # the second is a slash inside a name, as in TensorFlow's
+        regex = re.compile(rf"(.*?)(?<![^/.])({choices}){end}(.*)", re.DOTALL)
+        if hits := [_Hit(path, *match.groups()) for path in paths if (match := regex.match(path_text(path)))]:
+            break
     if not hits and not optional:
         raise Error(
             f"no path has '{names[0]}' as a whole name, between / or dots", remedy=f"Paths include {listed(paths)}."

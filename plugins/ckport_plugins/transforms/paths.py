@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ckport import Checkpoint, Error, Path, Pattern, Transform, quote_path
+from ckport import Checkpoint, Error, Path, Pattern, Transform, path_text, quote_path
 
 from .common import exists, independent, located
 
@@ -12,7 +12,15 @@ def subtree(path: Path) -> Transform:
 
     Example: -t 'subtree model/params'
     """
-    return lambda ckpt: ckpt.subtree(path)
+    scope = f"{_shown(path)}/"
+
+    def apply(ckpt: Checkpoint) -> Checkpoint:
+        if path_text(path) not in ckpt and any(_shown(each).startswith(scope) for each in ckpt):
+            # No container, but the start of names that have slashes of their own, as TensorFlow's do.
+            return ckpt.map_paths(lambda each: _after(scope, each))
+        return ckpt.subtree(path)
+
+    return apply
 
 
 def nest(path: Path) -> Transform:
@@ -51,6 +59,10 @@ def copy(path: Path, new: Path, *, overwrite: bool = False) -> Transform:
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
         branch, target = ckpt.subtree(path).map_tensors(independent), located(ckpt, new)
+        if new and path_text(new) in ckpt:
+            target = ckpt.find(new)
+        elif len(found := ckpt.find(path)) < len(path) and not exists(ckpt, target[: len(found)]):
+            target = (*target[: len(found) - 1], _shown(new[len(found) - 1 :]))  # a name with slashes, as PATH is
         if exists(ckpt, target) and not overwrite:
             raise Error(f"{quote_path(target)} exists already", remedy="Add overwrite=true to replace it.")
         return ckpt.graft(target, branch)
@@ -78,6 +90,18 @@ def join(sep: str, *, at: Path = ()) -> Transform:
     Example: -t 'join .'
     """
     return _beneath(at, lambda path: (sep.join(map(str, path)),) if path else ())
+
+
+def _shown(path: Path) -> str:
+    return "/".join(map(str, path))
+
+
+def _after(scope: str, path: Path) -> Path | None:
+    """What is left of a path that starts with `scope`."""
+    for depth in range(1, len(path) + 1):
+        if (text := _shown(path[:depth])).startswith(scope):
+            return (text.removeprefix(scope), *path[depth:])
+    return None
 
 
 def _beneath(at: Path, rename: Callable[[Path], Path]) -> Transform:

@@ -56,13 +56,32 @@ def rename(
         texts = {path: path_text(path) for path in ckpt}
         for rule in parsed:
             matched = [path for path, text in texts.items() if rule.regex.search(text)]
-            if not matched and not optional:
+            changed = {path: rule.regex.sub(rule.new, texts[path]) for path in matched} or _as_shown(rule, texts)
+            if not changed and not optional:
                 now = listed(map(parse_path, texts.values()))
                 raise Error(f"{rule.where}no path matches '{rule.regex.pattern}'", remedy=f"Paths include {now}.")
-            texts.update({path: rule.regex.sub(rule.new, texts[path]) for path in matched})
+            texts.update(changed)
         return ckpt.map_paths(lambda old: _moved(ckpt, old, texts[old]))
 
     return apply
+
+
+def _as_shown(rule: _Rule, texts: dict[Path, str]) -> dict[Path, str]:
+    """The rule's work on names with slashes of their own, typed without escapes. Each stays one name."""
+    changed = {}
+    for path, text in texts.items():
+        if "\\/" in text and rule.regex.search(shown := "/".join(parts := list(map(str, parse_path(text))))):
+            new = rule.regex.sub(rule.new, shown)
+            containers = []
+            while len(parts) > 1 and new.startswith(f"{parts[0]}/"):
+                containers.append(parts.pop(0))
+                new = new.removeprefix(f"{containers[-1]}/")
+            inner: list[str] = []
+            while len(parts) > 1 and new.endswith(f"/{parts[-1]}"):
+                inner.insert(0, parts.pop())
+                new = new.removesuffix(f"/{inner[0]}")
+            changed[path] = path_text((*containers, new, *inner))
+    return changed
 
 
 def _moved(ckpt: Checkpoint, old: Path, text: str) -> Path:
