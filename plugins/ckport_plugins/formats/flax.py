@@ -1,14 +1,26 @@
-"""Flax's msgpack files, as `flax.serialization.to_bytes` writes them: every container is a map with string keys."""
+"""Flax's msgpack files, as `flax.serialization.to_bytes` writes them: every container is a map with string keys.
 
-from ckport import Checkpoint, Format, Holds, Location
+In a save on several hosts, the string `//GDAPlaceholder:PATH` stands for the zarr array `FILE_gda/PATH`.
+"""
+
+from contextlib import suppress
+
+from ckport import Checkpoint, Error, Format, Holds, Location, Path
 
 from .msgpack import DTYPES, holds_value, looks_like_msgpack, read_msgpack, write_msgpack
-from .placeholders import missing_arrays
+from .orbax.items import ARRAY_FILE, COMMITTED
+from .orbax.stores import Store
+from .orbax.zarr import Arrays
+from .placeholders import GDA_PLACEHOLDER, missing_arrays
+
+_GDA = "_gda"
+_DEEPEST_PART = 32
 
 
 class Flax(Format):
     """Flax's msgpack, from before Linen to today. A step is named checkpoint_N, where restore_checkpoint finds it.
 
+    The arrays that a save on several hosts left in checkpoint_N_gda/ are read with it.
     The format has no place for a structure record, so lists come back as maps keyed "0", "1".
 
     Example: ckport convert model.pkl run/ --to 'flax step=100 keep=2'
@@ -19,10 +31,57 @@ class Flax(Format):
     def sniff(self, source: Location) -> bool:
         return looks_like_msgpack(source.head)
 
+    def locate(self, source: Location) -> Location | None:
+        above = source
+        for _ in range(_DEEPEST_PART):
+            if above.name.endswith(_GDA) and above.name != _GDA:
+                file = above.parent / above.name.removesuffix(_GDA)
+                is_part = above.is_dir() and self.sniff(file) and (above == source or source in self.files(file))
+                return file if is_part else None
+            above = above.parent
+        return None
+
     def read(self, source: Location) -> Checkpoint:
-        ckpt = Checkpoint.from_tree(read_msgpack(source.data(), file=source))
+        ckpt = _tree(source)
+        if missing_arrays(ckpt) is None:
+            return ckpt
+        names, directory = _global_arrays(ckpt), _gda_directory(source)
+        if names and not directory.is_dir():
+            return ckpt.with_metadata(partial=f"{missing_arrays(ckpt)} Flax looks for them in {directory}.")
+        # The root's own array has no name, and is the directory itself.
+        arrays = Arrays(Store(directory.parent), every_chunk=False)
+        found = {path: arrays.open(f"{directory.name}/{name}".rstrip("/")) for path, name in names.items()}
+        ckpt = ckpt.replace({**ckpt, **found})
         return ckpt.with_metadata(partial=missing_arrays(ckpt))
+
+    def files(self, source: Location) -> list[Location]:
+        directory = _gda_directory(source)
+        names: set[str] = set()
+        if directory.is_dir():
+            with suppress(Error):  # a damaged file cannot show that the directory is its own
+                names = set(_global_arrays(_tree(source)).values())
+        inside = [name for name in directory.walk() if _is_array_file(name, names)] if names else []
+        return [source, *(directory / name for name in inside)]
 
     def write(self, ckpt: Checkpoint, target: Location) -> None:
         with target.create() as out:
             write_msgpack(ckpt.to_nodes(), out)
+
+
+def _tree(file: Location) -> Checkpoint:
+    return Checkpoint.from_tree(read_msgpack(file.data(), file=file))
+
+
+def _gda_directory(file: Location) -> Location:
+    return file.parent / f"{file.name}{_GDA}"
+
+
+def _global_arrays(ckpt: Checkpoint) -> dict[Path, str]:
+    """The name of each in the _gda directory."""
+    texts = ((path, leaf) for path, leaf in ckpt.items() if type(leaf) is str)
+    return {path: text.removeprefix(GDA_PLACEHOLDER) for path, text in texts if text.startswith(GDA_PLACEHOLDER)}
+
+
+def _is_array_file(name: str, arrays: set[str]) -> bool:
+    starts = [0, *(at + 1 for at, letter in enumerate(name) if letter == "/")]
+    return name == COMMITTED or any(name[:at].rstrip("/") in arrays and ARRAY_FILE.fullmatch(name, at) for at in starts)

@@ -3,8 +3,19 @@
 from ckport import Checkpoint, Path, quote_path
 from ckport.text import some
 
-_PREFIXES = ("//GDAPlaceholder:", "PLACEHOLDER://", "AGGREGATED://")
+GDA_PLACEHOLDER = "//GDAPlaceholder:"
+_PREFIXES = (GDA_PLACEHOLDER, "PLACEHOLDER://", "AGGREGATED://")
 _DRIVERS = ("zarr", "zarr3", "n5")
+
+
+def path_in_spec(value: object) -> str | None:
+    """Where a TensorStore spec says that its zarr array lies; None for any other value."""
+    match value:
+        case {"driver": "zarr", "kvstore": _, "path": str(place)}:  # before TensorStore 0.1.14, and T5X on GCS
+            return place.rstrip("/")
+        case {"driver": "zarr", "kvstore": {"path": str(place)} | str(place)}:
+            return place.rstrip("/")
+    return None
 
 
 def missing_arrays(ckpt: Checkpoint) -> str | None:

@@ -29,7 +29,7 @@ from ckport import (
 
 from ..json_file import read_json
 from ..msgpack import looks_like_msgpack, read_msgpack
-from ..placeholders import missing_arrays
+from ..placeholders import missing_arrays, path_in_spec
 from .ocdbt import MANIFEST
 from .stores import open_store
 from .zarr import Arrays
@@ -44,7 +44,7 @@ _INDEX = re.compile(r"[0-9]{1,18}")
 _LIST = Kind("list")
 _EMPTY: dict[str, Leaf] = {
     "None": None,
-    "NamedTuple": None,
+    "NamedTuple": Empty(Kind("namedtuple")),  # with rich types; otherwise optax's EmptyState is saved as None
     "Dict": Empty(),
     "List": Empty(_LIST),
     "Tuple": Empty(Kind("tuple")),
@@ -65,6 +65,12 @@ def is_tree(directory: Location) -> bool:
 
 def array_name(path: Path) -> str:
     return ".".join(map(str, path))
+
+
+def name_in_spec(place: str, path: Path) -> str:
+    """A spec may name the temporary directory of the save, so only the array's own name is taken from it."""
+    name = array_name(path)
+    return name if place.endswith(f"/{name}") else place.rpartition("/")[2]
 
 
 class Tree:
@@ -150,11 +156,8 @@ class Tree:
             case str() if value.startswith((PLACEHOLDER, "AGGREGATED://")):
                 name = value.partition("://")[2]
                 return self._strings[name] if name in self._strings else self._array(name, path)
-            case {"driver": "zarr", "kvstore": {"path": str(place)} | str(place)}:
-                # The spec names the temporary directory of the save, so only the array's own name is taken from it.
-                place, name = place.rstrip("/"), array_name(path)
-                tensor = self._array(name if place.endswith(f"/{name}") else place.rpartition("/")[2], path)
-                return _number(tensor)  # as the Orbax of that time does
+            case dict() if (place := path_in_spec(value)) is not None:
+                return _number(self._array(name_in_spec(place, path), path))  # as the Orbax of that time does
             case dict():
                 return {key: self._resolve(child, (*path, key)) for key, child in value.items()}
             case list() | tuple():
