@@ -11,6 +11,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax.training import checkpoints, train_state
 from hypothesis import strategies as st
+from orbax.checkpoint._src.metadata import pytree_metadata_options
 
 import ckport
 from ckport import testing
@@ -194,6 +195,31 @@ def test_an_item_of_another_kind_is_reported(case, tmp_path):
     (step / "iterator").mkdir()
     (step / "iterator/process_0-of-1.json").write_text("{}")
     assert "iterator was left out" in " ".join(ckport.convert(step, tmp_path / "out.safetensors").losses)
+
+
+def test_a_step_opens_without_an_item_that_was_deleted(tmp_path):
+    run, items = tmp_path / "run", {name: ocp.args.StandardSave({"w": W}) for name in ("params", "opt_state")}
+    with ocp.CheckpointManager(run) as manager:
+        for step in (1, 2):
+            manager.save(step, args=ocp.args.Composite(**items, config=ocp.args.JsonSave({"rate": 1})))
+    shutil.rmtree(run / "2/opt_state")
+    report = ckport.convert(run, tmp_path / "out.pkl")
+    assert report.step == 2 and "opt_state is listed but not there" in report.losses[0]
+    with ocp.CheckpointManager(run) as manager:
+        assert exactly(ckport.load(tmp_path / "out.pkl")) == exactly(dict(manager.restore(2).items()))
+    shutil.rmtree(run / "2/params")  # with no tree left, the step is of no use
+    assert ckport.convert(run, tmp_path / "older.pkl").step == 1
+
+
+def test_with_rich_types_an_empty_state_stays_a_container(tmp_path):
+    options = pytree_metadata_options.PyTreeMetadataOptions(support_rich_types=True)
+    tree = {"opt_state": (optax.EmptyState(), {"w": W}), "nothing": None}
+    ocp.Checkpointer(ocp.PyTreeCheckpointHandler(pytree_metadata_options=options)).save(tmp_path / "rich", tree)
+    ckport.convert(tmp_path / "rich", tmp_path / "again.orbax", strict=True)
+    for name in ("rich", "again.orbax"):
+        ckpt = ckport.open(tmp_path / name)
+        assert (ckpt["opt_state", 0], ckpt["nothing",]) == (ckport.Empty(ckport.Kind("namedtuple")), None)
+    assert ocp.PyTreeCheckpointer().restore(tmp_path / "again.orbax")["opt_state"][0] is None
 
 
 def test_a_save_without_its_root_manifest_opens(case):

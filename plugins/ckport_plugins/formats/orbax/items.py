@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from ckport import Checkpoint, Damaged, Location, Metadata, note
+from ckport.text import some
 
 from ..json_file import read_json
 from .ocdbt import MANIFEST
@@ -93,6 +94,7 @@ class Saved:
         self._said = _step_metadata(directory)
         self._trees: dict[str, Tree] = {}  # by item; "" is the directory itself
         self._json: dict[str, Location] = {}
+        self._deleted: list[str] = []
         handlers = self._said.get("item_handlers")
         self._handlers = handlers if isinstance(handlers, dict) else {}
         if _has_own_tree(directory) or (isinstance(handlers, str) and not (directory / DEFAULT).is_dir()):
@@ -100,6 +102,8 @@ class Saved:
             return
         for name in sorted({*self._handlers, *(name for name in directory.names() if (directory / name).is_dir())}):
             self._add_item(name)
+        if self._deleted and not self._trees:
+            raise Damaged(f"it lacks the items that its {STEP_METADATA} lists: {some(self._deleted)}")
         if not self._trees and not self._json:
             raise Damaged(f"it has neither {METADATA}, nor the older {AGGREGATE}, nor an item with one of them")
 
@@ -115,14 +119,18 @@ class Saved:
             return  # the manager's own record of which step is best, which it does not restore either
         if len(inside) == 1 and (inside[0] in (JSON_FILE, "data.json") or "Json" in handler):
             self._json[name] = item / inside[0]
+        elif not item.exists():  # people delete the optimizer's state to save space, and Orbax restores the rest
+            self._deleted.append(name)
         elif not inside:
-            raise Damaged(f"the item {item} is missing or empty")
+            raise Damaged(f"the item {item} is empty")
         elif name == DEFAULT or re.search("PyTree|Standard", handler) or _has_arrays(item, inside):
             self._trees[name] = Tree(item)  # reading it tells what it lacks
         else:
             note(f"The item {item} was left out, because it is neither a tree nor JSON.", loss=True)
 
     def read(self) -> Checkpoint:
+        for name in self._deleted:
+            note(f"The item {self._directory / name} is listed but not there. The other items were read.", loss=True)
         items = {name: tree.read(is_recent=bool(self._said)) for name, tree in self._trees.items()}
         items |= {name: Checkpoint.from_tree(read_json(file)) for name, file in self._json.items()}
         if len(items) == 1 and self._is_unnamed(*items):
