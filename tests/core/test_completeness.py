@@ -16,14 +16,14 @@ from support import CORPUS, ROOT, filled, floats
 pytestmark = pytest.mark.usefixtures("here")
 
 PIECES = [
-    "consolidated.{:02}.pth",
-    "rank_{}.pt",
-    "model_world_size_2_rank_{}.pt",
-    "zero_pp_rank_{}_mp_rank_00_optim_states.pt",
+    "consolidated.{:02}.safetensors",
+    "rank_{}.npz",
+    "model_world_size_2_rank_{}.npz",
+    "shard_{}.pt",
     "weights_shard{}.npz",
     "model.part{}.safetensors",
-    "step_10_rank_{}.pt",
-    "mp_rank_{:02}/model_optim_rng.pt",
+    "step_10_rank_{}.npz",
+    "mp_rank_{:02}/model.npz",
     "flax_model-{:05}-of-00002.msgpack",
 ]
 
@@ -60,9 +60,9 @@ def test_a_whole_checkpoint_is_not_taken_for_a_piece(names):
 
 
 def test_a_rank_whose_name_counts_the_others_is_a_piece_without_them():
-    filled("model_world_size_4_rank_0.pt")
+    filled("model_world_size_4_rank_0.npz")
     with pytest.raises(Error, match="one of 4 files"):
-        ckport.convert("model_world_size_4_rank_0.pt", "out.npz")
+        ckport.convert("model_world_size_4_rank_0.npz", "out.npz")
 
 
 def test_pieces_that_a_transform_joins_are_not_refused():

@@ -35,7 +35,10 @@ def missing_part(opened: Opened) -> str | None:
     read = {path.rpartition("/")[2] for path in place.view.files}
     if others := [name for name in names.other_pieces(place) if name not in read]:
         return f"The rest is in {some(others)}."
-    if others := names.other_pieces(place.parent):  # as in mp_rank_00/model.pt
+    entered = {path.rpartition("/")[0].rpartition("/")[2] for path in place.view.files}
+    if others := [
+        name for name in names.other_pieces(place.parent) if name not in entered
+    ]:  # as in mp_rank_00/model.pt
         return f"The rest is in the directories {some(others)}."
     if (match := _ONE_OF.search(place.name)) is not None:
         count = int(match["count"] or match["ranks"])

@@ -75,7 +75,7 @@ def identify(place: Location, operation: Operation) -> tuple[FormatEntry, Locati
     view = place
     for _ in range(3):  # a gzipped copy of a gzipped file is two layers
         if claimants := _claimants(view, operation):
-            return one_of(claimants, place), view
+            return one_of(_of_the_whole(claimants, view, operation), place), view
         start = preview(view)
         if start is view or not (method_of(start.head) or _may_be_claimed(start, operation)):
             break
@@ -94,6 +94,14 @@ def _claimants(place: Location, operation: Operation) -> list[FormatEntry]:
     if damage is not None and not found:
         raise damage
     return found
+
+
+def _of_the_whole(claimants: list[FormatEntry], place: Location, operation: Operation) -> list[FormatEntry]:
+    """A format that knows a file as one of a set goes before one that would read it alone."""
+    if len(claimants) == 1:
+        return claimants
+    locating = [each.entry for each in loadable(claimants, operation) if try_format(each, place, each.locate)]
+    return locating or claimants
 
 
 def _may_be_claimed(start: Location, operation: Operation) -> bool:

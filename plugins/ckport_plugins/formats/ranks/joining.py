@@ -1,0 +1,132 @@
+"""One tree from the trees of all ranks, in which each distributed tensor is whole."""
+
+from typing import Any
+
+from ckport import Checkpoint, Damaged, Error, Node, Path, Registry, Tensor, note, quote_path
+from ckport.text import some
+
+from .dtensor import share_of_dtensor
+from .names import Rank, RankSet, incomplete
+from .sharded_tensor import share_of_sharded_tensor
+from .shares import Gap, Share, tiled
+from .trees import class_of, read_rank
+
+_SHARES = {"DTensor": share_of_dtensor, "ShardedTensor": share_of_sharded_tensor}
+
+
+class Ranks:
+    """The trees of a set's files. Each is reduced as it is read, since it describes the whole mesh for every tensor."""
+
+    def __init__(self, files: RankSet, registry: Registry) -> None:
+        self._set = files
+        self.are_distributed = False  # whether any tensor says how it was cut
+        self.partial: str | None = None  # what a file lacks, other than the pieces of the others
+        self.trees: dict[Rank, Any] = {}
+        for rank, file in files.files.items():
+            ckpt = read_rank(file, registry)
+            self.trees[rank] = self._with_shares(ckpt.to_nodes(), (), files.names[rank])
+            if ckpt.metadata.partial and not self.are_distributed:
+                self.partial = f"{file} is not whole. {ckpt.metadata.partial}"
+        self._whole: dict[object, Tensor] = {}
+        self._replicas: list[Path] = []
+        self._unequal: list[Path] = []
+
+    def _with_shares(self, value: Any, path: Path, file: str) -> Any:
+        if type(value) is not Node:
+            return value
+        if value.kind.name.startswith("torch.") and class_of(value) in _SHARES:
+            self.are_distributed = True
+            try:
+                return _SHARES[class_of(value)](value, file)
+            except Error as error:
+                error.within(f"at {quote_path(path)} in {file}")
+                raise
+        return Node(value.kind, {key: self._with_shares(child, (*path, key), file) for key, child in value.items()})
+
+    def joined(self) -> Checkpoint:
+        ckpt = Checkpoint.from_tree(self._join(self.trees, ()))
+        if self._replicas:
+            listed = some(map(quote_path, self._replicas))
+            note(f"Tensors that are not distributed were taken for replicas, and read from the first rank: {listed}.")
+        if self._unequal:
+            listed = some(map(quote_path, self._unequal))
+            note(f"What differs between the ranks, but is not distributed, has a key for each rank: {listed}.")
+        return ckpt
+
+    def _join(self, values: dict[Rank, Any], path: Path) -> Any:
+        """`values` has the ranks that have this path. The stages of a pipeline each have their own."""
+        first = next(iter(values.values()))
+        if any(type(value) is Share for value in values.values()):
+            return self._tensor(values, path)
+        if all(type(value) is Node for value in values.values()):
+            children: dict[Any, dict[Rank, Any]] = {}
+            for rank, node in values.items():
+                for key, child in node.items():
+                    children.setdefault(key, {})[rank] = child
+            is_ragged = first.kind.is_sequence and any(len(node) != len(first) for node in values.values())
+            if not is_ragged and first.kind.fits(list(children)):
+                return Node(first.kind, {key: self._join(each, (*path, key)) for key, each in children.items()})
+        elif all(_looks_equal(value, first) for value in values.values()):
+            if type(first) is Tensor and len(values) > 1:
+                self._replicas.append(path)
+            return first
+        self._unequal.append(path)
+        return by_rank({rank: self._join({rank: value}, path) for rank, value in values.items()})
+
+    def _tensor(self, shares: dict[Rank, Any], path: Path) -> Tensor:
+        holder, first = next((rank, share) for rank, share in shares.items() if type(share) is Share)
+        for rank, share in shares.items():
+            if type(share) is not Share or (share.shape, share.ranks) != (first.shape, first.ranks):
+                raise Damaged(
+                    f"{self._set.names[holder]} and {self._set.names[rank]} disagree on {quote_path(path)}: "
+                    f"it is {_described(first)} in one, and {_described(share)} in the other",
+                    remedy="The files are of different saves. Keep only those of one.",
+                )
+        pieces = [piece for share in shares.values() for piece in share.pieces]
+        dtype = pieces[0].tensor.dtype if pieces else first.dtype
+        # Tied weights are the same local tensors at the same places.
+        identity = (first.shape, *pieces) if pieces else path
+        if identity not in self._whole:
+            try:
+                if dtype is None:
+                    raise Damaged("it has no dtype")
+                self._whole[identity] = tiled(dtype, first.shape, pieces)
+            except Gap as gap:
+                raise self._explained(gap, shares, first.ranks).within(f"at {quote_path(path)}") from gap
+            except Damaged as error:
+                error.within(f"at {quote_path(path)}")
+                raise
+        return self._whole[identity]
+
+    def _explained(self, gap: Gap, shares: dict[Rank, Share], ranks: int) -> Damaged:
+        """A gap comes from a file that is not there, or from one that repeats another."""
+        names = self._set.names
+        if len(names) < ranks and (missing := self._set.missing(ranks)) is not None:
+            return incomplete(f"{gap.cause}, since {missing}")
+        holders: dict[object, Rank] = {}
+        for rank, share in shares.items():
+            if share.pieces and (other := holders.setdefault(share.pieces[0].start, rank)) != rank:
+                return incomplete(f"{gap.cause}, and {names[rank]} has the same piece as {names[other]}")
+        return incomplete(f"{gap.cause}: it is spread over {ranks} ranks, and {len(shares)} of the files have it")
+
+
+def by_rank(values: dict[Rank, Any]) -> Node:
+    """A level of integer keys for each number of a rank."""
+    tree = Node()
+    for (*outer, last), value in values.items():
+        node = tree
+        for number in outer:
+            node = node.setdefault(number, Node())
+        node[last] = value
+    return tree
+
+
+def _looks_equal(one: Any, other: Any) -> bool:
+    """Without reading a tensor. Each NaN is unequal to itself."""
+    if type(one) is not type(other):
+        return False
+    return repr(one) == repr(other) if type(one) in (Tensor, float) else bool(one == other)
+
+
+def _described(value: Any) -> str:
+    return f"{list(value.shape)} over {value.ranks} ranks" if type(value) is Share else "not distributed"
