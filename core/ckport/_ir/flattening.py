@@ -77,7 +77,7 @@ class Flattener:
             check_limit("sharing", self._repeated, "path parts that come from shared containers")
         self._seen.add(identity)
         self._above.add(identity)
-        if kind is not DICT:
+        if kind != DICT:
             self.kinds[path] = kind
         texts: Counter[str] | None = None
         for key, child in items:
