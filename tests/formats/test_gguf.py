@@ -121,6 +121,13 @@ def test_the_type_survives_transforms(tmp_path, more):
     assert tensors_of(tmp_path / "again.gguf") == expected
 
 
+def test_a_nested_tree_with_blocks_comes_back(tmp_path):
+    blocks = MIXED["blk.0.attn_q.weight"][0]
+    ckport.save({"layers": [{"q": {"Q8_0": blocks}}], "step": 3}, tmp_path / "out.gguf")
+    assert tensors_of(tmp_path / "out.gguf") == {"layers.0.q": ("Q8_0", [4, 64], blocks.tobytes())}
+    assert list(ckport.open(tmp_path / "out.gguf")) == [("layers", 0, "q", "Q8_0"), ("step",)]
+
+
 def test_blocks_that_were_cut_are_refused(tmp_path):
     file = write(tmp_path / "in.gguf", MIXED)
     with pytest.raises(Error, match=r"token_embd.weight/Q4_K.*not whole Q4_K blocks.*dequantize"):

@@ -55,6 +55,10 @@ def read_gguf(source: Location) -> Checkpoint:
     record = properties.pop(RECORD, None)
     if not isinstance(record, str | None):
         raise Damaged(f"its {RECORD} is not a string")
+    if record is not None:  # it refers to flat names, and gives the paths back
+        leaves = {(".".join(map(str, path)),): leaf for path, leaf in leaves.items()}
+        if len(leaves) < len(names):
+            raise Damaged("two of its tensors have one name in its structure record")
     details = {"architecture": _architecture(properties), "files": len(files) if len(files) > 1 else None}
     details = {key: value for key, value in details.items() if value is not None}
     return Checkpoint(leaves, metadata=Metadata(properties=properties, record=record, details=details, partial=lack))

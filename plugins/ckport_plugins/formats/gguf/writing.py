@@ -1,7 +1,7 @@
 """Writing one GGUF file.
 
-The core gives a writer flat names and only the dtypes that it declares. So the blocks NAME/Q4_K pass through it as one
-name, and as raw bytes, which keeps them apart from an ordinary uint8 tensor, for which GGUF has no type.
+The core gives a writer flat names and only the dtypes that it declares. So the blocks NAME/Q4_K arrive as NAME.Q4_K,
+and as raw bytes, which keeps them apart from an ordinary uint8 tensor, for which GGUF has no type.
 """
 
 from ckport import Checkpoint, Data, Error, Location, Path, Tensor, note, quote_path
@@ -25,15 +25,14 @@ def tensor_name(path: Path) -> str:
 def with_raw_blocks(ckpt: Checkpoint) -> Checkpoint:
     """The checkpoint with its quantized tensors in the form that `write_gguf` takes."""
     alignment = alignment_of(ckpt.metadata.properties)
-    paths: dict[Path, Path] = {}
     tensors: dict[Path, Tensor] = {}
     for path, tensor in ckpt.tensors.items():
         if tensor.dtype in ("uint8", BLOCKS) and (labelled := split_label(path)) and labelled[0]:
-            own, label = labelled
+            label = labelled[1]
             if label not in BLOCK_TYPES:  # nothing tells its bytes from the padding, which is read back with them
                 padded = Data.join([tensor.data, Data.of(bytes(-tensor.nbytes % alignment))])
                 tensor = Tensor("uint8", (padded.size,), padded)
-            paths[path], tensors[path] = (*own[:-1], f"{own[-1]}/{label}"), tensor.view(BLOCKS)
+            tensors[path] = tensor.view(BLOCKS)
             try:
                 type_and_shape(label, tensor)
             except Error as error:
@@ -41,7 +40,22 @@ def with_raw_blocks(ckpt: Checkpoint) -> Checkpoint:
                 raise
         elif tensor.dtype == BLOCKS:
             raise Error(f"{quote_path(path)} is {BLOCKS}, which gguf cannot record", remedy="Drop it with a transform.")
-    return ckpt.replace({**ckpt, **tensors}).map_paths(lambda path: paths.get(path, path)) if paths else ckpt
+    if not tensors:
+        return ckpt
+    ckpt = ckpt.replace({**ckpt, **tensors})
+    if not _is_native(ckpt):
+        return ckpt
+    # The reader puts the labels beneath the names by itself, so they are no reason for a structure record.
+    return ckpt.map_paths(lambda path: (".".join(map(str, path)),))
+
+
+def _is_native(ckpt: Checkpoint) -> bool:
+    """Whether it is no more than what a GGUF file without a structure record opens as."""
+    are_distinct_tensors = len(set(ckpt.tensors.values())) == len(ckpt)
+    own_paths = (labelled[0] if (labelled := split_label(path)) else path for path in ckpt)
+    are_names = all(len(path) == 1 and type(path[0]) is str for path in own_paths)
+    has_more = ckpt.kinds or ckpt.metadata.attributes or ckpt.metadata.step is not None
+    return are_distinct_tensors and are_names and not has_more
 
 
 def note_ggml_limits(ckpt: Checkpoint) -> None:
@@ -83,8 +97,7 @@ def _info(name: str, tensor: Tensor, offset: int) -> TensorInfo:
         name.encode()
     except UnicodeEncodeError:
         raise Error(f"the name {name!r} is not Unicode", remedy="Rename that tensor.") from None
-    if tensor.dtype != BLOCKS:
-        return TensorInfo(name, tensor.shape, _TYPES[tensor.dtype], offset)
-    name, _, label = name.rpartition("/")
-    number, shape = type_and_shape(label, tensor)
-    return TensorInfo(name, shape, number, offset)
+    if tensor.dtype == BLOCKS and (labelled := split_label((name,))):
+        number, shape = type_and_shape(labelled[1], tensor)
+        return TensorInfo(tensor_name((name,)), shape, number, offset)
+    return TensorInfo(name, tensor.shape, _TYPES[tensor.dtype], offset)
