@@ -36,5 +36,6 @@ def ckport_register(registry: ckport.Registry) -> None:
     add("keras", "keras:Keras", "Keras .h5, .weights.h5 and .keras", writes=False,
         suffixes=[".h5", ".hdf5", ".keras"], requires=["h5py"], extra="keras")  # fmt: skip
     add("gguf", "gguf:Gguf", "GGUF files of llama.cpp, quantized or not", suffixes=[".gguf"], parts=["*-of-*.gguf"])
+    add("onnx", "onnx:Onnx", "the weights of ONNX models", suffixes=[".onnx"], parts=["*.onnx?data"], writes=False)
     registry.add_step_naming("fields", f"{__name__}.step_names:with_fields")
     pickled_types.register(registry)
