@@ -1,6 +1,7 @@
 """GGUF, judged by the `gguf` package."""
 
 import json
+import shutil
 import struct
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from ckport import Checkpoint, Damaged, Error, Metadata, Note, Opaque, Tensor
 from ckport.testing import FormatContract
 from ckport_plugins.gguf_blocks import BLOCK_TYPES
 from gguf_files import Type, metadata_of, random_blocks, tensors_of, write
-from support import bits, floats
+from support import CORPUS, bits, blocks, commands, floats
 
 MIXED = {
     "token_embd.weight": random_blocks(Type.Q4_K, 3),
@@ -122,9 +123,9 @@ def test_the_type_survives_transforms(tmp_path, more):
 
 
 def test_a_nested_tree_with_blocks_comes_back(tmp_path):
-    blocks = MIXED["blk.0.attn_q.weight"][0]
-    ckport.save({"layers": [{"q": {"Q8_0": blocks}}], "step": 3}, tmp_path / "out.gguf")
-    assert tensors_of(tmp_path / "out.gguf") == {"layers.0.q": ("Q8_0", [4, 64], blocks.tobytes())}
+    content = MIXED["blk.0.attn_q.weight"][0]
+    ckport.save({"layers": [{"q": {"Q8_0": content}}], "step": 3}, tmp_path / "out.gguf")
+    assert tensors_of(tmp_path / "out.gguf") == {"layers.0.q": ("Q8_0", [4, 64], content.tobytes())}
     assert list(ckport.open(tmp_path / "out.gguf")) == [("layers", 0, "q", "Q8_0"), ("step",)]
 
 
@@ -290,3 +291,13 @@ def test_python_values_get_a_type_that_holds_them_or_are_a_loss(tmp_path):
 def test_plain_uint8_is_refused(tmp_path):
     with pytest.raises(Error, match="'w' is uint8, which gguf cannot record"):
         ckport.save({"w": np.zeros(3, "u1")}, tmp_path / "out.gguf")
+
+
+def test_the_manual(tmp_path, monkeypatch, cli):
+    shutil.copytree(CORPUS / "quantized/gguf-q4_k", tmp_path / "q4")
+    shutil.copytree(CORPUS / "quantized/gptq", tmp_path / "gptq")
+    monkeypatch.chdir(tmp_path)
+    for page in ("docs/gguf.md", "docs/quantized.md"):
+        results = [cli(*words[1:]) for words in commands(page)]
+        assert [result.err for result in results if result.status] == []
+        assert results[0].out + results[0].err == blocks(page, "text")[0]

@@ -40,6 +40,7 @@ EXAMPLES = {
     "split": ({"fc.weight": floats(2)}, []),
     "join": (variables(), []),
     "cast": (variables(), []),
+    "dequantize": ({"weight": floats(2, 3).astype("i1"), "weight_scale": floats(2, 1)}, ["weight_scale"]),
     "transpose": ({"conv1.weight": floats(4, 3, 2, 1)}, []),
     "reshape": ({"query": dense(768, 24)}, []),
     "index": ({"opt_state": [floats(2, 3)]}, []),

@@ -14,6 +14,7 @@ _SUMMARIES = {
     },
     "renaming": {"rename": "rewrite paths by a regular expression or a file of rules"},
     "casting": {"cast": "change the dtype"},
+    "dequantizing": {"dequantize": "turn quantized weights into plain ones"},
     "axes": {
         "transpose": "reorder the axes",
         "reshape": "give the same elements another shape",

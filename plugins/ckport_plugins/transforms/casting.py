@@ -22,8 +22,7 @@ def cast(dtype: str, *patterns: Pattern, saturate: bool = False, optional: bool 
 
     Example: -t 'cast bfloat16 params/**'
     """
-    target = _ALIASES.get(dtype, dtype)
-    dtypes.itemsize(target)  # refuses a name that is no dtype, and suggests one
+    target = dtype_named(dtype)
     family = _family(target)
     if family is None:
         raise Error(f"{target} is not a type of number.")
@@ -39,6 +38,13 @@ def cast(dtype: str, *patterns: Pattern, saturate: bool = False, optional: bool 
         return ckpt.map_tensors(lambda tensor: _cast(tensor, target, names[tensor], saturate), paths)
 
     return apply
+
+
+def dtype_named(name: str) -> str:
+    """The dtype that a user means, as by bf16."""
+    dtype = _ALIASES.get(name, name)
+    dtypes.itemsize(dtype)  # refuses a name that is no dtype, and suggests one
+    return dtype
 
 
 def _family(dtype: str) -> str | None:

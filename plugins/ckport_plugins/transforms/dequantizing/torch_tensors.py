@@ -1,0 +1,73 @@
+"""torch's quantized tensors, which open as `int_repr`, `scale` and `zero_point`, and the layers that pack them."""
+
+import math
+import struct
+from collections.abc import Iterator
+
+from ckport import Checkpoint, Data, Error, Leaf, Path, Tensor
+
+from ..common import naming
+from .rows import Groups, affine, repeated
+from .weights import Settings, Weight, beside, name_of
+
+_PACKED = "_packed_params"
+
+
+def torch_tensors(ckpt: Checkpoint, settings: Settings) -> Iterator[Weight]:
+    for path, tensor in ckpt.tensors.items():
+        if name_of(path) == "int_repr":
+            parts = tuple(beside(path, name) for name in ("int_repr", "scale", "zero_point", "axis"))
+            with naming(path):
+                values = _values(tensor, *(ckpt.get(each) for each in parts[1:]))
+            yield _in_its_layer(ckpt, _parent(path), values, parts)
+        elif name_of(path) == "0" and _packing_layer(_parent(path)) is not None:  # a Linear of dtype=torch.float16
+            yield _in_its_layer(ckpt, path, tensor, (path,))
+
+
+def _parent(path: Path) -> Path:
+    """Without its last word."""
+    head = str(path[-1]).rpartition(".")[0] if path else ""
+    return (*path[:-1], head) if head else path[:-1]
+
+
+def _packing_layer(path: Path) -> Path | None:
+    """For LAYER._packed_params._packed_params, or an embedding's like, the outer LAYER._packed_params."""
+    is_packed = name_of(path) in (_PACKED, "_packed_weight") and name_of(_parent(path)) == _PACKED
+    return _parent(path) if is_packed else None
+
+
+def _in_its_layer(ckpt: Checkpoint, path: Path, values: Tensor, parts: tuple[Path, ...]) -> Weight:
+    """A packed layer gets the names of a plain one. Linear packs a pair of weight and bias; Embedding, a weight."""
+    is_pair = name_of(path) == "0"
+    packed = _parent(path) if is_pair else path
+    if (outer := _packing_layer(packed)) is None:
+        return Weight(path, values, parts)
+    bias_path = (*path[:-1], 1) if path[-1] == 0 else beside(path, "1")
+    bias = {beside(outer, "bias"): ckpt.tensors[bias_path]} if bias_path in ckpt.tensors else {}
+    return Weight(beside(outer, "weight"), values, (*parts, bias_path, beside(packed, "dtype")), bias)
+
+
+def _values(codes: Tensor, scale: Leaf, zero_point: Leaf, axis: Leaf) -> Tensor:
+    """Each row of the last axis gets its scale, or where that is the axis of the channels, all the scales."""
+    rank, columns = len(codes.shape), math.prod(codes.shape[-1:])
+    rows = math.prod(codes.shape[:-1])
+    match scale, zero_point, axis:
+        case float(scale), int(zero_point), None if abs(scale) < 3e38 and abs(zero_point) < 1 << 63:
+            scales = repeated(Tensor("float32", (1, 1), Data.of(struct.pack("<f", scale))), rows)
+            return affine(codes.reshape((rows, columns)), scales, zero_point, Groups(columns)).reshape(codes.shape)
+        case Tensor() as scale, Tensor() as zero_point, int(axis) if (
+            0 <= axis < rank and scale.shape == zero_point.shape == (codes.shape[axis],)
+        ):
+            if axis == rank - 1:
+                scales, zeros = (repeated(each.reshape((1, columns)), rows) for each in (scale, zero_point))
+            else:
+                outer, inner = math.prod(codes.shape[:axis]), math.prod(codes.shape[axis + 1 : -1])
+                scales, zeros = (
+                    repeated(repeated(each, inner).reshape((1, codes.shape[axis] * inner)), outer).reshape((rows, 1))
+                    for each in (scale, zero_point)
+                )
+            return affine(codes.reshape((rows, columns)), scales, zeros, Groups(1)).reshape(codes.shape)
+    raise Error(
+        "its scale, zero_point and axis are missing, or are not those of a quantized tensor",
+        remedy="Dequantize before any transform that changes them.",
+    )
