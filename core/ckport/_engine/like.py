@@ -21,6 +21,7 @@ from .._ir.tree import Empty, Kind, Node, Opaque, describe
 from . import live
 from .context import open_input
 from .operation import Operation
+from .reading.opening import read
 
 #: In a template, an empty container that takes whatever the checkpoint has there.
 UNFILLED = Kind(extra="unfilled")
@@ -39,6 +40,26 @@ def template(reference: Any, operation: Operation) -> Checkpoint | None:
         wanted = bridges.flatten(reference)
     marks = {path: Empty(UNFILLED) for path in unfilled(wanted, bridges)}
     return wanted.replace({**wanted, **marks}) if marks else wanted
+
+
+def in_nearer_names(wanted: Checkpoint, ckpt: Checkpoint, operation: Operation) -> Checkpoint:
+    """The template as it opens with names=model, if its format has such names and the checkpoint has more of those."""
+    opened = next((each for each in operation.opened if each.checkpoint is wanted), None)
+    if opened is None or "names" not in opened.format.entry.checked.methods["read"].parameters:
+        return wanted
+    ours = _spellings(ckpt)
+    if (shared := len(ours & _spellings(wanted))) == len(ours):
+        return wanted
+    with collecting():  # it has made its notes already
+        renamed = read(opened.location, operation.bind(opened.format.entry, {"names": "model"}), operation).checkpoint
+    if len(ours & _spellings(renamed)) > shared:
+        opened.checkpoint = renamed
+    return opened.checkpoint
+
+
+def _spellings(ckpt: Checkpoint) -> set[str]:
+    """Its tensors' names, whatever joins their parts."""
+    return {".".join(untyped(path)).replace("/", ".") for path in ckpt.tensors}
 
 
 def unfilled(wanted: Checkpoint, bridges: live.Bridges) -> dict[Path, live.Bridge]:

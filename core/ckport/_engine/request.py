@@ -72,6 +72,7 @@ class Request:
         operation.like = like.template(self.like, operation)
         result = transforming.apply(opened.checkpoint, self.transforms, source.place, operation)
         if operation.like is not None:
+            operation.like = like.in_nearer_names(operation.like, result, operation)
             with explaining("use", source.place):
                 like.check(result, operation.like, operation.registry)
         return opened, result
