@@ -117,5 +117,5 @@ def test_a_changed_weight_in_an_archive_is_an_error(tmp_path):
 def test_another_zip_with_a_configuration_is_not_claimed(tmp_path):
     with zipfile.ZipFile(tmp_path / "in.zip", "w") as archive:
         archive.writestr("config.json", "{}")
-    with pytest.raises(ckport.Error, match="zip archive of other files"):
+    with pytest.raises(ckport.Error, match="it is a zip archive"):
         ckport.open(tmp_path / "in.zip")
