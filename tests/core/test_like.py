@@ -36,10 +36,10 @@ def test_every_misfit_is_listed_and_nothing_is_written(tmp_path, cli):
     assert status == 2 and not (tmp_path / "out.msgpack").exists()
     assert f"{tmp_path / 'ref'}: 2 missing, 2 unexpected, 2 of the wrong shape, 1 of the wrong dtype" in first
     assert [line.strip() for line in lines] == [
-        "missing: 'dec.weight' (float32[2]); the nearest name is 'dec.wieght'",
-        "missing: 'enc.weight' (float32[2]); the nearest name is 'enc.wieght'",
-        "unexpected: 'dec.wieght' (float32[2]); the nearest name is 'dec.weight'",
-        "unexpected: 'enc.wieght' (float32[2]); the nearest name is 'enc.weight'",
+        "missing: 'dec.weight' (float32[2]); the best match is 'dec.wieght'",
+        "missing: 'enc.weight' (float32[2]); the best match is 'enc.wieght'",
+        "unexpected: 'dec.wieght' (float32[2]); the best match is 'dec.weight'",
+        "unexpected: 'enc.wieght' (float32[2]); the best match is 'enc.weight'",
         "wrong shape: 'k' is float32[3, 2], not float32[2, 3]; the nearest name that has that is 'q'",
         "wrong shape: 'q' is float32[2, 3], not float32[3, 2]; the nearest name that has that is 'k'",
         "wrong dtype: 'n' is float32[1], not float64[1]",
@@ -47,15 +47,68 @@ def test_every_misfit_is_listed_and_nothing_is_written(tmp_path, cli):
     assert cli("convert", tmp_path / "a", tmp_path / "out.msgpack", "--like", tmp_path / "a").status == 0
 
 
-def test_the_nearest_name_is_found_among_very_many(tmp_path):
-    def many(leaf):
-        return Checkpoint({(f"block_{n}", leaf): Tensor("uint8", [0], Data.of(b"")) for n in range(20_000)})
+def misfits(tmp_path, ours, theirs, **options):
+    def empty(shapes):
+        return Checkpoint({(name,): Tensor("uint8", s, Data.of(bytes(np.prod(s)))) for name, s in shapes.items()})
 
     save_file({}, tmp_path / "a")
-    with pytest.raises(ckport.Error, match="20,000 missing, 20,000 unexpected") as caught:
-        ckport.load(tmp_path / "a", transforms=[lambda _: many("weight")], like=many("kernel"))
-    assert "missing: 'block_77/kernel' (uint8[0]); the nearest name is 'block_77/weight'" in caught.value.details
-    assert "missing: 19,900 more" in caught.value.details
+    with pytest.raises(ckport.Error, match="does not fit") as caught:
+        ckport.load(tmp_path / "a", transforms=[lambda _: empty(ours)], like=empty(theirs), **options)
+    return list(caught.value.details)
+
+
+def test_very_many_layers_are_one_line(tmp_path):
+    ours, theirs = ({f"block_{n}.{leaf}": [0] for n in range(20_000)} for leaf in ("weight", "kernel"))
+    line = "missing: 'block_{0..19999}.kernel' (uint8[0]); the best match is 'block_{0..19999}.weight'"
+    assert misfits(tmp_path, ours, theirs)[:-1] == [line]
+
+
+def test_the_nearest_name_is_found_among_very_many_that_do_not_fold(tmp_path):
+    ours, theirs = ({f"fc{n}.{leaf}": [0] for n in range(20_000)} for leaf in ("weight", "kernel"))
+    lines = misfits(tmp_path, ours, theirs)
+    assert "missing: 'fc77.kernel' (uint8[0]); the nearest name is 'fc77.weight'" in lines
+    assert "missing: 19,900 more" in lines
+
+
+#: A layer of Llama: the names in Transformers, Meta's code and MaxText, and torch's shape.
+LLAMA = [
+    ("self_attn.q_proj", "attention.wq", "self_attention.query", [8, 8]),
+    ("self_attn.k_proj", "attention.wk", "self_attention.key", [4, 8]),
+    ("self_attn.v_proj", "attention.wv", "self_attention.value", [4, 8]),
+    ("self_attn.o_proj", "attention.wo", "self_attention.out", [8, 8]),
+    ("mlp.gate_proj", "feed_forward.w1", "mlp.wi_0", [12, 8]),
+    ("mlp.up_proj", "feed_forward.w3", "mlp.wi_1", [12, 8]),
+    ("mlp.down_proj", "feed_forward.w2", "mlp.wo", [8, 12]),
+    ("input_layernorm", "attention_norm", "pre_self_attention_layer_norm", [8]),
+    ("post_attention_layernorm", "ffn_norm", "post_self_attention_layer_norm", [8]),
+]
+
+
+def test_each_tensor_of_a_llama_layer_is_matched_and_layers_are_folded(tmp_path):
+    ours = {f"model.layers.{n}.{name}.weight": shape for n in range(30) for name, _, _, shape in LLAMA}
+    meta = {f"layers.{n}.{name}.weight": shape for n in range(30) for _, name, _, shape in LLAMA[::-1]}
+    stacked = {f"layers.{name}.kernel": [30, *shape[::-1]] for _, _, name, shape in LLAMA[::-1]}
+    for theirs, column, pattern in ((meta, 1, "layers.{{0..29}}.{}.weight"), (stacked, 2, "layers.{}.kernel")):
+        lines = misfits(tmp_path, ours, theirs)
+        assert len(lines) == 18
+        assert {tuple(line.split("'")[1::2]) for line in lines[:9]} == {
+            (pattern.format(row[column]), f"model.layers.{{0..29}}.{row[0]}.weight") for row in LLAMA
+        }
+
+
+def test_a_fused_tensor_is_matched_with_its_parts(tmp_path):
+    lines = misfits(tmp_path, {"attn.q.w": [8, 8], "attn.k.w": [4, 8], "attn.v.w": [4, 8]}, {"attn.qkv.w": [16, 8]})
+    assert lines[0] == "missing: 'attn.qkv.w' (uint8[16, 8]); the best match is 'attn.q.w', 'attn.k.w', 'attn.v.w'"
+
+
+def test_a_plugins_matcher_comes_first(tmp_path):
+    class Crosswise:
+        @ckport.hookimpl
+        def ckport_register(self, registry):
+            registry.add_matcher("crosswise", lambda ours, theirs: zip(ours, reversed(theirs), strict=True))
+
+    lines = misfits(tmp_path, {"a1": [1], "b1": [2]}, {"a2": [1], "b2": [2]}, registry=ckport.Registry([Crosswise()]))
+    assert lines[0] == "missing: 'a2' (uint8[1]); the best match is 'b1'"
 
 
 @pytest.mark.parametrize("flat_is_ours, transform", [(True, "split"), (False, "join")])

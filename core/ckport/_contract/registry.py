@@ -44,6 +44,7 @@ class Registry:
         self.stores: Table[StoreEntry] = Table("store")
         self.commands: Table[Entry] = Table("command")
         self.step_namings: Table[Entry] = Table("naming of steps")
+        self.matchers: Table[Entry] = Table("matcher")
         self._problems: list[str] = []  # that registering has met
         self._origin = "your program"
         self._pending: list[tuple[Table[Any], Entry]] | None = None  # what the plugin that is registering has added
@@ -158,6 +159,13 @@ class Registry:
         step, and the step's digits; or None.
         """
         self._add(self.step_namings, Entry(name=name, target=target, origin=self._origin))
+
+    def add_matcher(self, name: str, target: str | Callable[..., Iterable[tuple[Any, Any]]]) -> None:
+        """Offer a function that says which tensors belong together when a checkpoint does not fit its template.
+
+        It is given the unexpected tensors and the missing ones, each by path, and yields pairs of those paths.
+        """
+        self._add(self.matchers, Entry(name=name, target=target, origin=self._origin))
 
     def add_filesystem(
         self,

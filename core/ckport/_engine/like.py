@@ -12,20 +12,19 @@ from typing import Any
 from .._contract.registry import Registry
 from .._ir import dtypes
 from .._ir.checkpoint import Checkpoint, naming_tensors
-from .._ir.errors import Error, explaining
-from .._ir.matching import Matcher
+from .._ir.errors import explaining
 from .._ir.notes import collecting, note
-from .._ir.paths import Path, path_text, quote_path, untyped
+from .._ir.paths import Path, untyped
 from .._ir.tensor import Tensor
-from .._ir.tree import Empty, Kind, Node, Opaque, describe
+from .._ir.tree import Empty, Kind, Node, Opaque
 from . import live
 from .context import open_input
+from .misfits import Misfits
 from .operation import Operation
 from .reading.opening import read
 
 #: In a template, an empty container that takes whatever the checkpoint has there.
 UNFILLED = Kind(extra="unfilled")
-_LISTED = 100  # of each kind of misfit
 _ABSENT = object()
 
 
@@ -76,15 +75,8 @@ def check(ckpt: Checkpoint, wanted: Checkpoint, registry: Registry) -> dict[Path
     fit = _Fit(registry)
     with naming_tensors(ckpt):
         fit.walk(ckpt.to_nodes(), wanted.to_nodes(), (), ())
-    misfits: dict[str, list[Any]] = {
-        "missing": fit.missing,
-        "unexpected": fit.unexpected,
-        "of the wrong shape": fit.wrong_shape,
-        "of the wrong dtype": fit.wrong_dtype,
-    }
-    if counts := [f"{len(each):,} {name}" for name, each in misfits.items() if each]:
-        subject = wanted.metadata.source or "the template"
-        raise Error(f"it does not fit {subject}: {', '.join(counts)}", _details(fit, ckpt, wanted), remedy=_remedy(fit))
+    if fit.misfits:
+        raise fit.misfits.error(ckpt, wanted, registry)
     return fit.found
 
 
@@ -120,10 +112,7 @@ class _Fit:
         self._boxes = {field for framework in registry.frameworks.values() for field in framework.boxes}
         self.containers: dict[Path, Node] = {}  # the checkpoint's, by their paths in the template
         self.found: dict[Path, Any] = {}
-        self.missing: list[tuple[Path, Any]] = []
-        self.unexpected: list[tuple[Path, Any]] = []
-        self.wrong_shape: list[tuple[Path, Any, Any]] = []
-        self.wrong_dtype: list[tuple[Path, Any, Any]] = []
+        self.misfits = Misfits()
 
     def walk(self, ours: Any, theirs: Any, here: Path, there: Path) -> None:
         """Match `ours`, which is `here` in the checkpoint, with `theirs`, which is `there` in the template."""
@@ -138,8 +127,8 @@ class _Fit:
             ((field, content),) = theirs.items()
             self.walk(ours, content, here, (*there, field))  # a box, which is as often saved unboxed
         else:
-            self.unexpected += _data(ours, here)
-            self.missing += _data(theirs, there)
+            self.misfits.unexpected += _data(ours, here)
+            self.misfits.missing += _data(theirs, there)
 
     def _children(self, ours: Node, theirs: Node, here: Path, there: Path) -> None:
         spare = {untyped((key,)): key for key in ours if key not in theirs}
@@ -154,26 +143,26 @@ class _Fit:
             used.add(own)
             self.walk(ours.get(own, _ABSENT), child, (*here, own), (*there, key))
         for key in (key for key in ours if key not in used):
-            self.unexpected += _data(ours[key], (*here, key))
+            self.misfits.unexpected += _data(ours[key], (*here, key))
 
     def _leaf(self, ours: Any, theirs: Any, here: Path, there: Path) -> None:
         if type(ours) is Tensor and type(theirs) is Tensor:
             self.found[there] = ours
             if ours.shape != theirs.shape:
-                self.wrong_shape.append((there, ours, theirs))
+                self.misfits.wrong_shape.append((there, ours, theirs))
             if ours.dtype != theirs.dtype:
-                self.wrong_dtype.append((there, ours, theirs))
+                self.misfits.wrong_dtype.append((there, ours, theirs))
         elif ours is None and _is_value(theirs):
             self.found[there] = None
         elif theirs is None and _is_value(ours):
             self.found[there] = ours
         elif not all(type(each) is Tensor or _is_value(each) for each in (ours, theirs)):
-            self.unexpected += _data(ours, here)
-            self.missing += _data(theirs, there)
+            self.misfits.unexpected += _data(ours, here)
+            self.misfits.missing += _data(theirs, there)
         elif any(type(each) is Tensor and each.shape for each in (ours, theirs)):
-            self.wrong_shape.append((there, ours, theirs))
+            self.misfits.wrong_shape.append((there, ours, theirs))
         elif (same := _scalar(ours, theirs)) is _ABSENT:
-            self.wrong_dtype.append((there, ours, theirs))
+            self.misfits.wrong_dtype.append((there, ours, theirs))
         else:
             self.found[there] = same
 
@@ -212,52 +201,3 @@ def _scalar(ours: Any, theirs: Any) -> Any:
     if back != value and (back == back or value == value):  # NaN stays NaN
         return _ABSENT
     return Tensor.from_array(made) if type(theirs) is Tensor else made
-
-
-def _remedy(fit: _Fit) -> str:
-    missing, unexpected = ({untyped(path) for path, _ in each} for each in (fit.missing, fit.unexpected))
-    for sep in "./":
-        for flat, nested, transform in ((unexpected, missing, "split"), (missing, unexpected, "join")):
-            if any(tuple(sep.join(path).split(sep)) in nested for path in flat):
-                return f"One side has names that are joined by '{sep}': apply the transform '{transform} {sep}'."
-    remedies = {
-        "rename": fit.missing and fit.unexpected,
-        "merge": fit.missing,
-        "drop": fit.unexpected,
-        "transpose, reshape": fit.wrong_shape,
-        "cast": fit.wrong_dtype,
-    }
-    return f"Transforms that may help: {', '.join(name for name, needed in remedies.items() if needed)}."
-
-
-def _details(fit: _Fit, ckpt: Checkpoint, wanted: Checkpoint) -> Iterator[str]:
-    strays = ("missing", fit.missing, fit.unexpected, ckpt), ("unexpected", fit.unexpected, fit.missing, wanted)
-    for word, misfits, others, side in strays:
-        if misfits:
-            names = Matcher(map(path_text, [path for path, _ in others] or side))
-            for path, leaf in misfits[:_LISTED]:
-                close = names.nearest(path_text(path), cutoff=0)
-                hint = "" if close is None else f"; the nearest name is '{close}'"
-                yield f"{word}: {quote_path(path)} ({_brief(leaf)}){hint}"
-            yield from _more(word, len(misfits))
-    for word, wrong in (("wrong shape", fit.wrong_shape), ("wrong dtype", fit.wrong_dtype)):
-        # Two layers that have changed places each have the shape that the other wants.
-        holders: dict[str, list[Path]] = {}
-        for path, ours, _ in wrong:
-            holders.setdefault(_brief(ours), []).append(path)
-        indexes: dict[str, Matcher] = {}
-        for path, ours, theirs in wrong[:_LISTED]:
-            form = _brief(theirs)
-            indexes[form] = indexes.get(form) or Matcher(map(path_text, holders.get(form, [])))
-            close = indexes[form].nearest(path_text(path), cutoff=0)
-            hint = "" if close in (None, path_text(path)) else f"; the nearest name that has that is '{close}'"
-            yield f"{word}: {quote_path(path)} is {_brief(ours)}, not {form}{hint}"
-        yield from _more(word, len(wrong))
-
-
-def _brief(leaf: Any) -> str:
-    return describe(leaf)[:60]
-
-
-def _more(word: str, count: int) -> list[str]:
-    return [f"{word}: {count - _LISTED:,} more"] if count > _LISTED else []
