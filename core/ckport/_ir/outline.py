@@ -1,21 +1,19 @@
 """A checkpoint's tree as rows for people, with long repeats folded."""
 
 import math
-import re
 from collections.abc import Collection, Iterator, Mapping
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 from .display import Row, counted, size
 from .folds import Fold
+from .matching import LAYER_NUMBER
 from .tensor import Tensor
 from .tree import Node, Opaque, describe
 
 _REPEATS = 4  # fewer than this are shown in full
 _WIDEST = 60
 _LONG, _SAMPLE = 10_000, 3  # of a longer container of plain values, only the first few are shown
-#: A number that stands by itself or after a word for a layer, unlike those of w1 and fc2; or a range already folded.
-_INDEX = re.compile(r"\{\d+\.\.\d+\}|(?:(?<![A-Za-z\d])|(?<=[Ll]ayer)|(?<=[Bb]lock)|(?<=\bh))(?:0|[1-9]\d{0,8})(?!\d)")
 
 
 class _Child(NamedTuple):
@@ -70,7 +68,7 @@ def totals(tensors: Collection[Tensor]) -> str:
 def _folded(node: Node) -> list[tuple[str, Any]]:
     """The children to show. Like ones whose keys differ only in a layer's index become one, as in `layers.{0..11}`."""
     children = [_Child(str(key), value, _form(value)) for key, value in node.items()]
-    for position in range(max(len(_INDEX.findall(child.label)) for child in children)):
+    for position in range(max(len(LAYER_NUMBER.findall(child.label)) for child in children)):
         children = _fold_index(children, position)
     return [(child.label, child.value) for child in children]
 
@@ -79,7 +77,7 @@ def _fold_index(children: list[_Child], position: int) -> list[_Child]:
     """Fold the runs of consecutive numbers that labels have at one of their indices."""
     alike: dict[tuple[str, str, int], dict[int, _Child]] = {}
     for child in children:
-        indices = list(_INDEX.finditer(child.label))
+        indices = list(LAYER_NUMBER.finditer(child.label))
         if position < len(indices) and indices[position][0].isdecimal():
             before, after = child.label[: indices[position].start()], child.label[indices[position].end() :]
             alike.setdefault((before, after, child.form), {})[int(indices[position][0])] = child
