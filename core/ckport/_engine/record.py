@@ -10,16 +10,17 @@ format, and a node of `tree` is one of
     a plain value, as `values` writes it
     a large container of plain values, as `packing` writes it
 
-Three keys are optional, and the first release ignores them. `properties` is that metadata as one typed value. `whole`
+Four keys are optional, and the first release ignores them. `properties` is that metadata as one typed value. `whole`
 lists the paths of large containers of plain values that are taken from the file as they are, whatever their node.
 `extras` has each kind's `extra` that is not text, by the kind's index. One that is made of (name, value) pairs stands
 in `kinds` as the text of a JSON object, which the first release understands, and in `extras` only as "pairs".
+`strings` lists the lists in `tree` that stand for arrays of strings, as `string_arrays` describes.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -35,7 +36,7 @@ from .._ir.recipes.computing import Elementwise
 from .._ir.tensor import Tensor
 from .._ir.text import some
 from .._ir.tree import Empty, Kind, Node
-from . import packing, values
+from . import packing, string_arrays, values
 from .values import Misfit
 
 VERSION = 1
@@ -47,14 +48,21 @@ def flat_name(path: Path, sep: str) -> str:
     return sep.join(untyped(path)) if path else ROOT
 
 
-def make(tree: Checkpoint | None, absent: set[Path], sep: str | None, metadata: Metadata) -> str | None:
-    """The record's text, or None if it would say nothing. `absent` are the leaves that the file will not hold."""
+def make(
+    tree: Checkpoint | None, absent: set[Path], sep: str | None, metadata: Metadata, strings: Mapping[Path, Tensor]
+) -> str | None:
+    """The record's text, or None if it would say nothing.
+
+    `absent` are the leaves that the file will not hold, and `strings` the arrays that have become lists.
+    """
     said = {"step": metadata.step, "layout": metadata.layout, "attributes": dict(metadata.attributes) or None}
     record: dict[str, Any] = {key: value for key, value in said.items() if value is not None}
     if metadata.properties:
         record["properties"] = values.encode(metadata.properties)
     if tree is not None:
         record |= _Recording(absent).run(tree) | {"sep": sep}
+    if strings:
+        record["strings"] = [[path, tensor.dtype, tensor.shape] for path, tensor in strings.items()]
     if not record:
         return None
     text = json.dumps({"version": VERSION, **record}, separators=(",", ":"))
@@ -156,6 +164,8 @@ def _apply(record: dict[str, Any], native: Checkpoint) -> Checkpoint:
     if not isinstance(properties, dict):
         raise Misfit
     ckpt = _Restoring(native, record).run() if "tree" in record else native
+    if "strings" in record:
+        ckpt = string_arrays.as_arrays(ckpt, record["strings"])
     own = native.metadata
     return ckpt.with_metadata(
         step=step if own.step is None else own.step,

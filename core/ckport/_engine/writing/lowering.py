@@ -18,7 +18,7 @@ from ..._ir.paths import Part, Path, path_text, quote_path, untyped
 from ..._ir.tensor import Tensor
 from ..._ir.text import some
 from ..._ir.tree import DICT, LIST, Empty, Kind, Node, Opaque
-from .. import record
+from .. import record, string_arrays
 
 _OPAQUE = "What is not data was left out"
 _CLASSES = "Classes were written as plain containers"
@@ -33,12 +33,18 @@ FEW_VALUES = 500_000
 
 def lower(ckpt: Checkpoint, holds: Holds, name: str, options: Mapping[str, Any]) -> Checkpoint:
     """What the writer of the format `name` is given, with the structure record in its metadata."""
+    recording = holds.record and options.get("record", True)
+    if strings := _string_arrays(ckpt, holds, recording):
+        ckpt = string_arrays.as_lists(ckpt, list(strings))
     _refuse_tensors(ckpt, holds, name)
+    if strings and not recording:
+        paths = some(map(quote_path, strings))
+        note(f"Arrays of strings became lists, because {name} has no place for them: {paths}.", loss=True)
     ckpt = _folded_if_crowded(ckpt)
     lowering = _Lowering(ckpt, holds, once=options.get("ties") == "once")
     sep = options.get("sep", holds.sep)
     native = lowering.positional() if not holds.names else lowering.nested() if sep is None else lowering.flat(sep)
-    metadata, recording = ckpt.metadata, holds.record and options.get("record", True)
+    metadata = ckpt.metadata
     unheld = dataclasses.replace(
         metadata,
         attributes={} if holds.attributes else metadata.attributes,
@@ -49,13 +55,31 @@ def lower(ckpt: Checkpoint, holds: Holds, name: str, options: Mapping[str, Any])
     for what, keys in (("attributes", list(unheld.attributes)), ("properties", properties)):
         if keys and not recording:
             note(f"The {what} {some(keys)} were left out, because {name} has no place for them.", loss=True)
-    for change, paths in lowering.changes.items():
+    for change, places in lowering.changes.items():
         if change in _UNRECORDED or not recording:
-            note(f"{change}, because {name} has no place for that: {some(map(quote_path, paths))}.", loss=True)
-    text = record.make(ckpt if lowering.changes else None, lowering.absent, sep, unheld) if recording else None
+            note(f"{change}, because {name} has no place for that: {some(map(quote_path, places))}.", loss=True)
+    text = record.make(ckpt if lowering.changes else None, lowering.absent, sep, unheld, strings) if recording else None
     return native.with_metadata(
         record=text, attributes=metadata.attributes if holds.attributes else {}, aliases=lowering.aliases
     )
+
+
+def _string_arrays(ckpt: Checkpoint, holds: Holds, recording: bool) -> dict[Path, Tensor]:
+    """Those that the format has no dtype for, if their strings have a place in the record or in the file itself."""
+    if holds.dtypes is None:
+        return {}
+    holds_dtype, holds_value = _test(holds.dtypes, str), _test(holds.values, type)
+
+    def becomes_lists(dtype: str) -> bool:
+        element = string_arrays.element_type(dtype)
+        return element is not None and not holds_dtype(dtype) and (recording or holds_value(element()))
+
+    listed = set(filter(becomes_lists, {tensor.dtype for tensor in ckpt.tensors.values()}))
+    return {
+        path: tensor
+        for path, tensor in (ckpt.tensors.items() if listed else ())
+        if tensor.dtype in listed and string_arrays.is_small(tensor.dtype, tensor.shape)
+    }
 
 
 def _folded_if_crowded(ckpt: Checkpoint) -> Checkpoint:
