@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,17 +11,41 @@ from .._ir.data import CHUNK, Data
 from .._ir.errors import Damaged, Error
 from .._ir.limits import check_limit
 
-_MAGIC = {b"\x1f\x8b\x08": "gz", b"BZh": "bz2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zst"}
+_MAGIC = {
+    b"\x1f\x8b\x08": "gz",
+    b"BZh": "bz2",
+    b"\xfd7zXZ\0": "xz",
+    b"\x28\xb5\x2f\xfd": "zst",
+    b"\x04\x22\x4d\x18": "lz4",
+}
+# These two have no magic number, only their usual settings. For lzma, the size that follows them is "unknown".
+_LZMA = re.compile(rb"\x5d\0\0..\xff{8}\0", re.DOTALL)
+_ZLIB = (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
+_MODULES = {"gz": "zlib_ng.gzip_ng", "bz2": "bz2", "xz": "lzma", "lzma": "lzma", "lz4": "lz4.frame"}
 _GRACE = 1 << 26  # any file may grow to this, whatever its ratio
 
 
 def method_of(head: bytes) -> str | None:
+    if head.startswith(_ZLIB):
+        return "zlib" if _inflates(head) else None
+    if _LZMA.match(head):
+        return "lzma"
     return next((method for magic, method in _MAGIC.items() if head.startswith(magic)), None)
+
+
+def _inflates(head: bytes) -> bool:
+    from zlib_ng import zlib_ng
+
+    try:
+        zlib_ng.decompressobj().decompress(head, CHUNK)
+    except zlib_ng.error:  # type: ignore[misc]  # its stub is no exception
+        return False
+    return True
 
 
 def decompress(data: Data, method: str, most: int | None = None) -> Iterator[bytes]:
     """Every stream in `data`, one after another, in bounded chunks and with its checksum checked; or `most` bytes."""
-    total, chunks = 0, _zstd(data) if method == "zst" else _standard(data, method)
+    total, chunks = 0, _zstd(data) if method == "zst" else _zlib(data) if method == "zlib" else _standard(data, method)
     while most is None or total < most:
         try:
             chunk = next(chunks, None)
@@ -38,10 +63,31 @@ def decompress(data: Data, method: str, most: int | None = None) -> Iterator[byt
 
 def _standard(data: Data, method: str) -> Iterator[bytes]:
     from importlib import import_module
+    from importlib.util import find_spec
 
-    module = import_module({"gz": "zlib_ng.gzip_ng", "bz2": "bz2", "xz": "lzma"}[method])
+    if method == "lz4" and find_spec("lz4") is None:
+        raise Error("it is compressed with lz4, which is not installed", remedy="Run: pip install 'ckport[lz4]'")
+    module = import_module(_MODULES[method])
     with module.open(data.open(), "rb") as file:
         yield from iter(lambda: file.read(CHUNK), b"")
+
+
+def _zlib(data: Data) -> Iterator[bytes]:
+    from zlib_ng import zlib_ng
+
+    inflater = zlib_ng.decompressobj()
+    for chunk in data.chunks():
+        while chunk:
+            if inflater.eof:
+                inflater = zlib_ng.decompressobj()
+            try:
+                block = inflater.decompress(chunk, CHUNK)
+            except zlib_ng.error as error:  # type: ignore[misc]  # its stub is no exception
+                raise Damaged(f"its zlib stream is broken ({error})") from error
+            yield block
+            chunk = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+    if not inflater.eof:  # its checksum comes last, so no output can still be pending
+        raise Damaged("its zlib stream is cut short")
 
 
 def _zstd(data: Data) -> Iterator[bytes]:
@@ -104,4 +150,4 @@ def _encoder(method: str) -> Any:
         import zstandard
 
         return zstandard.ZstdCompressor(write_checksum=True).compressobj()
-    raise Error(f"{method!r} is no compression method", remedy=f"Choose from {', '.join(_MAGIC.values())}.")
+    raise Error(f"{method!r} is no compression method", remedy="Choose from gz, bz2, xz, zst.")
