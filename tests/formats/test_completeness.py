@@ -141,15 +141,6 @@ def test_a_spec_that_orbax_cannot_follow_is_refused(tmp_path):
         ckport.open(tmp_path)
 
 
-def test_joblibs_files_are_not_misread(tmp_path):
-    wrapper = b"\x80\x04\x95" + bytes(8) + b"}\x8c\x01wcjoblib.numpy_pickle\n%b\n)\x81}\x8c\x08filename\x8c\x01asb"
-    (file := tmp_path / "in.pkl").write_bytes(wrapper % b"NDArrayWrapper" + b"s.")
-    assert "joblib saved 'w' in files" in missing(file)
-    file.write_bytes(wrapper % b"NumpyArrayWrapper" + b"\x01\xff" + floats(2).tobytes() + b"s.")
-    with pytest.raises(ckport.Error, match="Load it with joblib"):
-        ckport.open(file)
-
-
 # Keras
 
 

@@ -58,8 +58,16 @@ def test_tensors_outside_a_modules_state_dict_are_reported(tmp_path):
 def test_a_frozen_scripts_weights_are_its_constants(tmp_path):
     layer = torch.nn.Linear(2, 3, bias=False).eval()
     torch.jit.save(torch.jit.freeze(torch.jit.script(layer), optimize_numerics=False), tmp_path / "in.pt")
+    assert not ckport.convert(tmp_path / "in.pt", tmp_path / "out.npz").losses
+    assert_holds(tmp_path / "in.pt", {"CONSTANTS.c0": layer.weight})
+
+
+def test_beside_a_scripts_weights_its_constants_must_be_asked_for(tmp_path):
+    layer = torch.nn.Linear(2, 3).eval()
+    frozen = torch.jit.freeze(torch.jit.script(layer), preserved_attrs=["bias"], optimize_numerics=False)
+    torch.jit.save(frozen, tmp_path / "in.pt")
     assert "constants=true" in " ".join(ckport.convert(tmp_path / "in.pt", tmp_path / "out.npz").losses)
-    assert_holds(tmp_path / "in.pt", {"CONSTANTS.c0": layer.weight}, format="torch constants=true")
+    assert_holds(tmp_path / "in.pt", {"bias": layer.bias, "CONSTANTS.c0": layer.weight}, format="torch constants=true")
 
 
 def test_lazy_conjugates_and_attributes_give_the_values_that_torch_does(tmp_path):

@@ -32,6 +32,17 @@ TARGETS = {
         "corpus/torch/torchscript/model.pt": 0,
         "corpus/torch/dcp*/*/.metadata": 1,
     },
+    "joblib": {
+        "corpus/containers/joblib-*/*.joblib": 0,
+        "formats/pickles/joblib-1*.pkl": 0,
+        "fuzz/seeds/*.joblib": 0,
+    },
+    "torch-forms": {
+        "fuzz/seeds/*.pth": 0,
+        "fuzz/seeds/*.package": 0,
+        "fuzz/seeds/*.pt2": 0,
+        "formats/pickles/*.pt2": 0,
+    },
     "msgpack": {"corpus/flax/*/*.msgpack": 0, "corpus/orbax/v0.[012]-[amp]*/ckpt/checkpoint": 1},
     "numpy": {"corpus/npz/[bcnp]*/*.np[yz]": 0, "stored/*.npz": 0, "fuzz/seeds/*.npy": 0},
     "safetensors": {

@@ -115,7 +115,7 @@ def check_dtypes(tensors: Iterable[tuple[Path, Tensor]], bridge: Bridge) -> None
         places.setdefault(tensor.dtype, []).append(path)
     for dtype, paths in places.items():
         try:
-            bridge.from_numpy(np.zeros(1, dtypes.to_numpy(dtype)))
+            bridge.from_numpy(np.zeros(2, dtypes.to_numpy(dtype)))  # some dtypes come only in pairs
         except Error as error:
             more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
             error.within(f"at {quote_path(paths[0])}{more}")

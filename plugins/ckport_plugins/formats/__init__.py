@@ -20,13 +20,13 @@ def ckport_register(registry: ckport.Registry) -> None:
     add("flax", "flax:Flax", "Flax's msgpack", suffixes=[".msgpack"], step_name="checkpoint_{}")
     add("orbax", "orbax:Orbax", "Orbax directories of every version", suffixes=[".orbax"], parts=["*"], step_name="{}")
     add("apax", "apax:Apax", "apax model directories", refines="orbax", parts=["config.yaml"])
-    add("torch", "torch:Torch", "torch.save files of every version, and Hugging Face directories",
-        suffixes=[".pt", ".pth", ".bin"], parts=sharded)  # fmt: skip
+    add("torch", "torch:Torch", "torch.save files of every version, scripts, packages and .pt2",
+        suffixes=[".pt", ".pth", ".bin"], parts=[*sharded, "data.pkl"])  # fmt: skip
     add("torch-dcp", "torch_dcp:TorchDcp", "torch.distributed.checkpoint directories",
         parts=[".metadata", "__*.metadata", "*.distcp"], writes=False)  # fmt: skip
     add("alf", "alf:Alf", "ALF runs, with optimizer and replay buffer", refines="torch", parts=["ckpt-*"])
-    pickles = [".pkl", ".pkl.gz", ".pkl.bz2", ".pkl.xz", ".pkl.zst", ".pickle"]
-    add("pickle", "pickle:Pickle", "plain and compressed pickles, never run", suffixes=pickles)
+    pickles = [".pkl", ".pkl.gz", ".pkl.bz2", ".pkl.xz", ".pkl.zst", ".pickle", ".joblib"]
+    add("pickle", "pickle:Pickle", "plain and compressed pickles and joblib files, never run", suffixes=pickles)
     add("trax", "trax:Trax", "Trax 1.0 to 1.4", refines="pickle", suffixes=pickles[:2], parts=["*.npy.gz", "*.shard*"])
     add("trax-trajectories", "trax_trajectories:Trajectories", "directories of Trax's trajectory shards")
     add("dopamine", "dopamine:Dopamine", "Dopamine's JAX agents", refines="pickle",

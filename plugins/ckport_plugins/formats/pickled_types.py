@@ -11,18 +11,27 @@ _BUILT = {
     "pickle.numpy:build_scalar": "numpy.core.multiarray.scalar",
     "pickle.numpy:build_dtype": "numpy.dtype",
     "pickle.numpy:build_wrapped_array": "dill._dill._create_array",
+    "pickle.numpy:build_variable": "tensorflow.python.ops.resource_variable_ops.ResourceVariable",
     "pickle.numpy:build_jax": "jax.* jaxlib.*",
+    "joblib_npy:build_side_file": "joblib.numpy_pickle.NDArrayWrapper joblib.numpy_pickle_compat.NDArrayWrapper "
+    "sklearn.externals.joblib.numpy_pickle.NDArrayWrapper",
     "torch.tensors:build_tensor": "torch._utils._rebuild_tensor torch._utils._rebuild_tensor_v2 "
     "torch._utils._rebuild_tensor_v3",
     "torch.tensors:build_parameter": "torch._utils._rebuild_parameter torch._utils._rebuild_parameter_with_state "
-    "torch.nn.parameter.Parameter",
+    "torch.nn.parameter.Parameter torch.autograd.variable.Variable",
+    "torch.tensors:build_early_tensor": " ".join(
+        f"{module}.{element}Tensor"
+        for module in ("torch", "torch.cuda")
+        for element in ("Double", "Float", "Half", "Long", "Int", "Short", "Char", "Byte")
+    ),
     "torch.tensors:build_subclass": "torch._tensor._rebuild_from_type_v2 torch._tensor._rebuild_from_type "
     "torch.tensor._rebuild_from_type",
     "torch.tensors:build_quantized": "torch._utils._rebuild_qtensor",
     "torch.tensors:build_sparse": "torch._utils._rebuild_sparse_tensor torch._utils._rebuild_sparse_csr_tensor",
     "torch.tensors:build_device_tensor": "torch._utils._rebuild_xla_tensor "
     "torch._utils._rebuild_device_tensor_from_numpy torch._utils._rebuild_device_tensor_from_cpu_tensor",
-    "torch.tensors:build_meta": "torch._utils._rebuild_meta_tensor_no_storage",
+    "torch.tensors:build_meta": "torch._utils._rebuild_meta_tensor_no_storage "
+    "torch._export.serde.serialize._reconstruct_fake_tensor",
     "torch.tensors:build_size": "torch.Size",
     "torch.stream:embedded": "torch.storage._load_from_bytes",
     "pickle.objects:build_first": "torch.jit._pickle.*",

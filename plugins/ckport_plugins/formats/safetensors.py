@@ -21,8 +21,10 @@ from ckport import (
     Tensor,
     check_limit,
     dtypes,
+    note,
 )
 
+from ..packed_floats import FLOAT4, packed, refuse_odd, unpacked
 from .hub import BIN, SAFETENSORS, Hub, is_hub_file
 from .json_file import parse_json
 
@@ -38,6 +40,7 @@ _DTYPES = {
     "F8_E5M2": "float8_e5m2",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
+    "F4": FLOAT4,
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _METADATA, _RECORD = "__metadata__", "ckport"
@@ -114,9 +117,7 @@ def _tensor(name: str, entry: Any, body: Data) -> Tensor:
     if not isinstance(entry, dict):
         raise Damaged(f"its header's entry for {name!r} is not a JSON object")
     code, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
-    if not isinstance(code, str) or code not in _DTYPES:
-        if isinstance(code, str) and _DTYPE_CODE.fullmatch(code):
-            raise Error(f"'{name}' has the dtype {code!r}, which ckport does not read.")
+    if not isinstance(code, str) or not (code in _DTYPES or _DTYPE_CODE.fullmatch(code)):
         raise Damaged(f"{name!r} has the dtype {code!r:.80}, which is none of safetensors'")
     if not isinstance(shape, list):
         raise Damaged(f"{name!r} has the shape {shape!r:.80}, which is not a list")
@@ -124,7 +125,7 @@ def _tensor(name: str, entry: Any, body: Data) -> Tensor:
     if type(low) is not int or type(high) is not int or not 0 <= low <= high:
         raise Damaged(f"{name!r} has the data_offsets {offsets!r:.80}, which are not a range of bytes")
     try:
-        tensor = Tensor(_DTYPES[code], shape, body.slice(low, high))
+        tensor = _typed(name, code, shape, body.slice(low, high))
     except Damaged as error:
         error.within(f"at {name!r}")
         raise
@@ -134,20 +135,32 @@ def _tensor(name: str, entry: Any, body: Data) -> Tensor:
     return tensor
 
 
+def _typed(name: str, code: str, shape: list[Any], data: Data) -> Tensor:
+    if code in _DTYPES and _DTYPES[code] != FLOAT4:
+        return Tensor(_DTYPES[code], shape, data)
+    raw = Tensor("uint8", (data.size,), data)
+    if code in _DTYPES:
+        return Tensor(FLOAT4, shape, unpacked(raw).data)
+    note(f"'{name}' is {code}{shape!s:.80}, a type that ckport lacks, and was opened as its bytes.", loss=True)
+    return raw
+
+
 def _write_file(ckpt: Checkpoint, target: Location, instead_of: Location | None) -> None:
     if (_METADATA,) in ckpt:
         raise Error(f"safetensors keeps the name {_METADATA} for itself", remedy="Rename that tensor.")
+    refuse_odd(ckpt)
     # Widest first, as the library does, so that every tensor is aligned.
     ordered = sorted(ckpt.tensors.items(), key=lambda item: -dtypes.itemsize(item[1].dtype))
     header: dict[Any, Any] = dict.fromkeys(path[0] for path in ckpt.tensors)
+    stored = [packed(tensor) if tensor.dtype == FLOAT4 else tensor for _, tensor in ordered]
     end = 0
-    for (name,), tensor in ordered:
+    for ((name,), tensor), content in zip(ordered, stored, strict=True):
         header[name] = {
             "dtype": _CODES[tensor.dtype],
             "shape": tensor.shape,
-            "data_offsets": (end, end + tensor.nbytes),
+            "data_offsets": (end, end + content.nbytes),
         }
-        end += tensor.nbytes
+        end += content.nbytes
     attributes = {**ckpt.metadata.attributes, **ckpt.metadata.aliases}
     if ckpt.metadata.record is not None:
         attributes[_RECORD] = ckpt.metadata.record
@@ -166,5 +179,5 @@ def _write_file(ckpt: Checkpoint, target: Location, instead_of: Location | None)
         )
     with target.create(instead_of=instead_of) as out:
         out.write(len(text).to_bytes(8, "little") + text)
-        for _, tensor in ordered:
-            out.write_tensor(tensor)
+        for content in stored:
+            out.write_tensor(content)

@@ -8,9 +8,11 @@ import torch
 
 from ckport import Checkpoint, Empty, Error, Framework, Path, Tensor, dtypes
 
-# torch names dtypes narrower than a byte too, but packs them differently or cannot compute with them.
+from ..packed_floats import FLOAT4, TORCH_FLOAT4, packed, refuse_odd, unpacked
+
+# torch names integers narrower than a byte too, but cannot compute with them.
 _EXTENDED = {name for name in dtypes.EXTENDED if name.startswith(("bfloat", "float8", "complex"))}
-_DTYPES = {name: getattr(torch, name) for name in dtypes.STANDARD | _EXTENDED if hasattr(torch, name)}
+_DTYPES = {name: getattr(torch, name) for name in {*dtypes.STANDARD, *_EXTENDED, TORCH_FLOAT4} if hasattr(torch, name)}
 #: NumPy and torch cannot pass ml_dtypes' types to each other, so these go as integers of their width.
 _CARRIERS = {1: "uint8", 2: "int16", 4: "int32"}
 
@@ -50,6 +52,10 @@ class Torch(Framework):
 
     def from_numpy(self, array: Any) -> Any:
         name = array.dtype.name
+        if name == FLOAT4 and TORCH_FLOAT4 in _DTYPES:
+            tensor = Tensor.from_array(array)
+            refuse_odd(Checkpoint({(): tensor}))
+            return torch.from_numpy(packed(tensor).numpy()).view(_DTYPES[TORCH_FLOAT4])
         if name not in _DTYPES:
             raise Error(
                 f"torch has no tensors of {name}", remedy="Cast or drop them with a transform, or load into NumPy."
@@ -66,6 +72,8 @@ class Torch(Framework):
 
 
 def _tensor(value: Any, dtype: str) -> Tensor:
+    if dtype == TORCH_FLOAT4:
+        return unpacked(_tensor(value.view(torch.uint8), "uint8"))
     if value.device.type == "cpu" and not value.is_conj() and not value.is_neg():
         return Tensor.from_array(_numpy(value, dtype))  # a view
     return Tensor.from_function(partial(_numpy, value, dtype), dtype=dtype, shape=value.shape)

@@ -2,8 +2,10 @@
 
 import collections
 import pickle
+import sys
 from pathlib import Path
 
+import joblib
 import numpy as np
 import torch
 
@@ -32,6 +34,26 @@ def main():
     layers.anchors = [torch.ones(1)]
     tensors = [torch.tensor([1j]).conj(), torch.tensor([1j]).conj().imag, tagged, torch.eye(2).to_sparse_csr()]
     torch.save({"layers": layers, "tensors": tensors}, here / "objects.pt")
+
+    joblib.dump({name: objects[name] for name in ("table", "ragged", "permuted")}, here / "objects.joblib", protocol=2)
+    torch_forms(here)
+
+
+def torch_forms(here):
+    sys.path[:0] = str(here.parents[1]), str(here.parents[1] / "formats")
+    from test_torch_forms import early_weights
+
+    early_weights(here / "tar.pth")
+    layer = torch.nn.Linear(1, 2)
+    program = torch.export.export(layer, (torch.ones(1),))
+    for node in program.graph.nodes:
+        node.meta["stack_trace"] = "forward"  # in place of this machine's paths
+    torch.export.save(program, here / "program.pt2")
+    with torch.package.PackageExporter(here / "models.package") as package:
+        package.extern("**")
+        package.save_pickle("models", "fx.pkl", torch.fx.symbolic_trace(layer))
+        others = [torch.ao.nn.quantized.Conv1d(1, 1, 1), torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)]
+        package.save_pickle("models", "others.pkl", others)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,25 @@
 """Pickles, which are never run. The codec is public: other formats may build on it."""
 
 import re
+from functools import partial
 from typing import Literal
 
-from ckport import Checkpoint, Context, Damaged, Data, Error, Format, Holds, Location, Output, Registry
+from ckport import Checkpoint, Context, Data, Error, Format, Holds, Location, Output, Registry
 
 from ..leftovers import note_tail
+from . import joblib
 from .machine import CutShort, Machine
-from .objects import attributes, bytes_of, entries, members, to_checkpoint, to_tree
+from .objects import attributes, bytes_of, entries, members
 from .records import Global, Record, Unpickled, is_count, malformed, plain, sizes_of
+from .tree import DEFAULTS, Names, Options, to_checkpoint, to_tree
 from .writer import Pickler, holds_dtype, registered_only
 
 __all__ = [
+    "DEFAULTS",
     "Global",
     "Machine",
+    "Names",
+    "Options",
     "Pickle",
     "Pickler",
     "Protocol",
@@ -39,7 +45,6 @@ Protocol = Literal[2, 3, 4]
 # Protocols 0 and 1 have no magic number, but a checkpoint starts with a container or a class.
 _OLD_START = re.compile(rb"\([dlt]p\d|\(+[\](}cIFSVKNUXi]|[}\]][qr(]|c[\w.]+\r?\n[\w.]+\r?\n")
 _TORCH_STREAM = re.compile(rb"\x80.(\x95.{8})?\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19", re.DOTALL)
-_JOBLIB_ARRAY = "joblib.numpy_pickle.NumpyArrayWrapper"
 
 
 def read_pickle(data: Data, registry: Registry, *, file: Location | None = None) -> Checkpoint:
@@ -51,15 +56,7 @@ def read_pickle(data: Data, registry: Registry, *, file: Location | None = None)
 
 def load_pickle(data: Data, *, file: Location | None = None) -> Unpickled:
     """What the first pickle in `data` makes."""
-    machine = Machine(data, file=file)
-    try:
-        return machine.load()
-    except Damaged:
-        if any(record.name == _JOBLIB_ARRAY for record in machine.records):  # its bytes follow, amid the opcodes
-            raise Error(
-                "it is joblib's, which ckport does not read", remedy="Load it with joblib, and pickle it."
-            ) from None
-        raise
+    return Machine(data, file=file, after_build=partial(joblib.find_array, file=file)).load()
 
 
 def write_pickle(ckpt: Checkpoint, out: Output, registry: Registry, protocol: Protocol = 4) -> None:
@@ -68,9 +65,10 @@ def write_pickle(ckpt: Checkpoint, out: Output, registry: Registry, protocol: Pr
 
 
 class Pickle(Format):
-    """A pickle of any protocol, from Python 2 or 3, plain or compressed. Nothing that it names is imported or called.
+    """A pickle of any protocol, from Python 2 or 3 or joblib, plain or compressed. Nothing in it is ever run.
 
     A class that is not registered as plain data opens as its fields, and is written as a plain container.
+    names=model takes a library's wrappers off variables and modules, such as those of Flax NNX.
     The result loads under NumPy 1 and 2; protocol=2 also serves Python 2.
 
     Example: ckport convert state.pkl.gz state.safetensors
@@ -89,16 +87,19 @@ class Pickle(Format):
 
     def sniff(self, source: Location) -> bool:
         head = source.head
+        if joblib.OLD_COMPRESSED.match(head):
+            return True
         if not (head[:1] == b"\x80" and head[1:2] in b"\x02\x03\x04\x05") and not _OLD_START.match(head):
             return False
         try:
-            Machine(Data.of(head), persistent=lambda identifier: None).load()
+            Machine(Data.of(head), persistent=lambda identifier: None, after_build=joblib.find_array).load()
         except Error as error:
             return isinstance(error, CutShort) or head[1:3] in (b"\x04\x95", b"\x05\x95")
         return not _TORCH_STREAM.match(head)
 
-    def read(self, source: Location, context: Context) -> Checkpoint:
-        return to_checkpoint(load_pickle(source.data(), file=source), context.registry)
+    def read(self, source: Location, context: Context, *, names: Names = "file", nested: bool = False) -> Checkpoint:
+        data = joblib.decompress_old(source.data()) if joblib.OLD_COMPRESSED.match(source.head) else source.data()
+        return to_checkpoint(load_pickle(data, file=source), context.registry, Options(names, nested))
 
     def prepare(self, ckpt: Checkpoint, target: Location, context: Context) -> Checkpoint:
         return registered_only(ckpt, context.registry)

@@ -31,16 +31,22 @@ class CutShort(Damaged):
 class Machine:
     """Reads one pickle after another from `data`. `persistent` gives what stands for a persistent id.
 
-    The larger the `file` that it comes from, the more values it may hold.
+    The larger the `file` that it comes from, the more values it may hold. `after_build` sees each record that has got
+    its state, and may read what follows it.
     """
 
     def __init__(
-        self, data: Data, persistent: Callable[[Any], Any] | None = None, *, file: Location | None = None
+        self,
+        data: Data,
+        persistent: Callable[[Any], Any] | None = None,
+        *,
+        file: Location | None = None,
+        after_build: Callable[[Record, "Machine"], None] | None = None,
     ) -> None:
         self.data, self.file = data, data.open()
         self.records: list[Record] = []
         self._structure: str | None = None
-        self._persistent = persistent
+        self._persistent, self._after_build = persistent, after_build
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
@@ -59,6 +65,16 @@ class Machine:
             raise self._broken("it ends in the middle of an object")
         self._memo = {}  # as large as all that was made
         return Unpickled(self._stack.pop(), self.records, self._structure, self.data, self.file.tell())
+
+    def load_within(self) -> Any:
+        """The root of a plain pickle that lies amid the opcodes of the one that is being loaded."""
+        outer = self._stack, self._marks, self._memo, self.records, self._after_build
+        self._after_build = None
+        inner = self.load()
+        self._stack, self._marks, self._memo, self.records, self._after_build = outer
+        self.records += inner.records
+        self._item_limit.check(len(self.records) // 3)
+        return inner.root
 
     def _run(self, rarer: dict[bytes, Callable[[], object]]) -> bool:
         """A batch of opcodes, the most common ones inline. True at STOP.
@@ -287,6 +303,8 @@ class Machine:
             raise self._broken("only an object can be given a state")
         state = self._stack.pop()
         self._stack[-1].state = state
+        if self._after_build is not None:
+            self._after_build(self._stack[-1], self)
 
     def _pop(self) -> None:
         if self._marks and self._marks[-1] == len(self._stack):

@@ -1,18 +1,19 @@
-"""The records that NumPy's and JAX's arrays leave in a pickle."""
+"""The records that NumPy's, JAX's and TensorFlow's arrays leave in a pickle."""
 
 import math
 from typing import Any
 
-from ckport import Damaged, Node, Tensor, check_limit, dtypes
+from ckport import Damaged, Node, Tensor, check_limit, dtypes, note
 
 from ..arrays import Element, array, nested
 from .objects import DTYPE, attributes, bytes_of
 from .records import Global, Record, decoded, is_count, malformed, plain, sizes_of
 
 _OBJECTS = Element("object")
+_STRINGS_OF_ANY_LENGTH = "numpy.core._internal._convert_to_stringdtype_kwargs"  # pickled as objects are
 
 
-def _element(record: Any, depth: int = 0) -> Element:
+def element_of(record: Any, depth: int = 0) -> Element:
     """The dtype that a record describes. `depth` counts the structures around it."""
     if type(record) is not Record or not record.args:
         raise Damaged("its pickle has something else where a dtype belongs")
@@ -22,12 +23,16 @@ def _element(record: Any, depth: int = 0) -> Element:
     return found
 
 
+def has_objects(element: Element) -> bool:
+    return element is _OBJECTS or any(has_objects(inner) for _, _, inner, _ in element.fields)
+
+
 def _parse_dtype(record: Record, depth: int) -> Element:
     """The first argument is a type string, or the class of an extended type. The state has the rest."""
     code = plain(record.args[0])
     if type(code) is Global and code.name not in ("numpy.record", "numpy.void"):
-        return Element(code.name.rpartition(".")[2])
-    if type(code) is str and code.startswith(("O", "|O")):
+        return _extended(code.name, record.state)
+    if (type(code) is str and code.startswith(("O", "|O"))) or record.name == _STRINGS_OF_ANY_LENGTH:
         return _OBJECTS
     match record.state or (3, "<", None, None):
         case (_, _, _, [*names], dict(fields), size, *_) if is_count(size):
@@ -38,6 +43,16 @@ def _parse_dtype(record: Record, depth: int) -> Element:
                 code += _time_unit(rest[4])
             return Element(*dtypes.from_descr(code if code.startswith(("<", ">", "|", "=")) else order + code))
     raise malformed(record)
+
+
+def _extended(name: str, state: Any) -> Element:
+    """A type that another library adds to NumPy. One that ckport lacks is only so many bytes."""
+    dtype = name.rpartition(".")[2]
+    match state:
+        case (_, _, _, _, _, size, *_) if is_count(size) and dtype not in dtypes.STANDARD | dtypes.EXTENDED:
+            note(f"Arrays of {name}, a type that ckport lacks, were opened as void{8 * size}.", loss=True)
+            return Element(f"void{8 * size}")
+    return Element(dtype)
 
 
 def _time_unit(metadata: Any) -> str:
@@ -51,14 +66,14 @@ def _time_unit(metadata: Any) -> str:
 def _field(name: Any, fields: dict[Any, Any], depth: int) -> tuple[str, int, Element, tuple[int, ...]]:
     match fields.get(name) if type(name) is str else None:
         case (Record(state=(_, _, (inner, shape), *_)), offset, *_) if is_count(offset):  # an array in each row
-            return name, offset, _element(inner, depth), sizes_of(shape)
+            return name, offset, element_of(inner, depth), sizes_of(shape)
         case (dtype, offset, *_) if is_count(offset):
-            return name, offset, _element(dtype, depth), ()
+            return name, offset, element_of(dtype, depth), ()
     raise Damaged("its pickle holds a structured array with a malformed field")
 
 
 def _array(dtype: Any, shape: Any, fortran: Any, content: Any) -> Any:
-    element, shape = _element(dtype), sizes_of(shape)
+    element, shape = element_of(dtype), sizes_of(shape)
     if type(content) is list:  # objects, or the rows of a structure that has some
         return nested(content, shape)
     return array(element, shape, bool(fortran), bytes_of(content, math.prod(shape) * element.size))
@@ -92,13 +107,13 @@ def build_scalar(record: Record) -> Any:
     if len(record.args) != 2:
         raise malformed(record)
     dtype, content = record.args
-    if _element(dtype).dtype.startswith("str"):
+    if element_of(dtype).dtype.startswith("str"):
         return decoded(bytes_of(content).read(), "utf-32-le")
-    return content if _element(dtype) is _OBJECTS else _array(dtype, (), False, content)
+    return content if element_of(dtype) is _OBJECTS else _array(dtype, (), False, content)
 
 
 def build_dtype(record: Record) -> Node:
-    return Node(DTYPE, {"name": _element(record).dtype})
+    return Node(DTYPE, {"name": element_of(record).dtype})
 
 
 def build_wrapped_array(record: Record) -> Any:
@@ -107,6 +122,11 @@ def build_wrapped_array(record: Record) -> Any:
         case (Global("numpy.core.multiarray._reconstruct"), tuple(), tuple(state), *_):
             return build_array(record, state)
     return NotImplemented
+
+
+def build_variable(record: Record) -> Any:
+    """A `tf.Variable` pickles as a call of its class with NumPy's array for the initial value."""
+    return record.kwargs.get("initial_value", NotImplemented) if type(record.kwargs) is dict else NotImplemented
 
 
 def build_jax(record: Record) -> Any:

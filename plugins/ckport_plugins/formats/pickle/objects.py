@@ -1,91 +1,20 @@
-"""What stands for each inert record in the tree: a registered type's data, or else a container of its fields."""
+"""Python's own objects in a pickle: the attributes of any class, mappings, sets, bytes and complex numbers."""
 
 import codecs
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from ckport import Checkpoint, Damaged, Data, Kind, Metadata, Node, Opaque, Registry, check_limit, dtypes, limit
+from ckport import Damaged, Data, Kind, Node
 
-from ..leftovers import with_tail
-from .omitted import note_omitted
-from .pieces import missing_part
-from .records import Global, Payload, Record, Unpickled, as_key, latin1, malformed, plain
+from .records import Global, Payload, Record, as_key, latin1, malformed, plain
 
 DTYPE = Kind("object", "numpy.dtype")
 SLOTS = "slots"  # the `extra` of an object whose attributes are slots
-_CODE = re.compile(r"(\w+\.)*(cloudpickle|dill)\.|builtins\.getattr$|functools\.partial$|types\.(?!SimpleNamespace$)")
 _LATIN1 = ("latin1", "latin-1")
 
-Builder = Callable[[Record], Any]
 #: The `extra` of a state dict: each module's name with the pairs of its `_metadata`, such as ("version", 2).
 Versions = tuple[tuple[str, tuple[tuple[str, bool | int | str], ...]], ...]
-
-
-def to_checkpoint(found: Unpickled, registry: Registry) -> Checkpoint:
-    """The checkpoint for what a `Machine` has loaded, and a note of whatever else is in the file."""
-    return with_tail(to_tree(found, registry), found.data, found.tail, found.what)
-
-
-def to_tree(found: Unpickled, registry: Registry) -> Checkpoint:
-    """The checkpoint for one pickle, whatever follows it."""
-    builder = _TreeBuilder(registry)
-    ckpt = Checkpoint.from_tree(found.root, expand=builder.expand, metadata=Metadata(record=found.structure))
-    note_omitted(found.root, (record for record in found.records if record not in builder.built))
-    return ckpt.with_metadata(partial=missing_part(ckpt))
-
-
-class _TreeBuilder:
-    def __init__(self, registry: Registry) -> None:
-        self.built: dict[Record, Any] = {}
-        self._types, self._deepest = registry.pickle_types, limit("depth")
-        self._families = sorted((name[:-1] for name in self._types if name.endswith("*")), key=len, reverse=True)
-        self._builders: dict[str, list[Builder]] = {}
-
-    def expand(self, value: Any) -> Any:
-        if type(value) is Record:
-            return self._unwrap(value)
-        if type(value) is Payload:
-            return value.value()
-        if type(value) is Global:
-            module, _, name = value.name.rpartition(".")
-            is_dtype = module in ("numpy", "jax.numpy") and name in dtypes.STANDARD
-            return Node(DTYPE, {"name": name}) if is_dtype else Opaque(value.name)
-        return value.expand() if hasattr(value, "expand") else NotImplemented
-
-    def _unwrap(self, value: Any) -> Any:
-        """One record may stand for another, as a Parameter does for its tensor, and that one for the first again."""
-        depth = 0
-        while type(value) is Record:
-            if value not in self.built:
-                self.built[value] = self._build(value)
-            value, depth = self.built[value], depth + 1
-            if depth > self._deepest:
-                check_limit("depth", depth, "levels of nesting")
-        return value
-
-    def _build(self, record: Record) -> Any:
-        if record.name not in self._builders:
-            self._builders[record.name] = self._builders_of(record.name)
-        for build in self._builders[record.name]:
-            if (built := build(record)) is not NotImplemented:
-                return built
-        return Opaque("function") if _CODE.match(record.name) else _container(False, record)
-
-    def _builders_of(self, name: str) -> list[Builder]:
-        if name not in self._types:
-            return [self._types[f"{start}*"].load() for start in self._families if name.startswith(start)]
-        known = self._types[name]
-        if known.base == "namedtuple":
-            return [partial(_namedtuple, Kind("namedtuple", name, known.fields))]
-        return [partial(_container, known.base == "dict")] if known.base else [known.load()]
-
-
-def _namedtuple(kind: Kind, record: Record) -> Any:
-    if len(record.args) != len(kind.fields) or record.state:
-        return NotImplemented  # another version of the class, whose names are not known
-    return Node(kind, zip(kind.fields, record.args, strict=True))
 
 
 def attributes(record: Record) -> dict[Any, Any] | None:
@@ -113,7 +42,8 @@ def entries(mapping: Any) -> dict[Any, Any]:
     return {**(given if type(given) is dict else {}), **(mapping.entries or {})}
 
 
-def _container(is_mapping: bool, record: Record) -> Node:
+def container(is_mapping: bool, record: Record) -> Node:
+    """An object of any class, as the container of its fields."""
     name, args, fields = record.name, record.args, attributes(record)
     if is_mapping or record.entries is not None or (len(args) == 1 and type(args[0]) is dict and fields == {}):
         return _mapping(record, fields)

@@ -25,16 +25,16 @@ _LONGEST_PATH = 120
 
 def note_omitted(root: Any, unused: Iterable[Record]) -> None:
     """Report the arrays among the records that the tree made no use of."""
-    omitted = set(filter(_is_array, unused))
+    omitted = set(filter(is_array, unused))
     if not omitted:
         return
-    paths = _paths(root, omitted)
+    paths = paths_to(root, omitted)
     where = f": {some(paths, 5)}" if paths else ""  # what cloudpickle gives a function or a class has no path
     count = "1 tensor was" if len(omitted) == 1 else f"{len(omitted):,} tensors were"
     note(f"{count} left out, for being inside code or outside a module's state_dict(){where}.", loss=True)
 
 
-def _is_array(record: Record) -> bool:
+def is_array(record: Record) -> bool:
     name, args = record.name, record.args
     if name in _ARRAY_FUNCTIONS or (name == "numpy.ndarray" and record.state is not None):
         return True
@@ -42,7 +42,7 @@ def _is_array(record: Record) -> bool:
     return len(args) > 2 and type(args[0]) is Global and args[0].name in _ARRAY_FUNCTIONS
 
 
-def _paths(root: Any, wanted: set[Record]) -> list[str]:
+def paths_to(root: Any, wanted: set[Record]) -> list[str]:
     """The shortest way from the root to each record that has one."""
     found, seen, pending = [], {id(root)}, deque([("", root)])
     while pending:

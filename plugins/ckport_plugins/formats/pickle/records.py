@@ -154,6 +154,12 @@ def call(callee: Any, args: Any) -> Record:
     """The record of a call. Python's own helpers for making an object give way to the object's class."""
     if type(args) is not tuple:
         raise Damaged("its pickle has a call whose arguments are no tuple")
+    if type(callee) is Record and callee.name == "functools.partial":
+        match callee.state:
+            case (Global(function), (), keywords, _):  # as a `tf.Variable` is made
+                record = Record(function, args)
+                record.kwargs = keywords
+                return record
     name = callee.name if type(callee) is Global else _class_made_by(callee)
     if not name.startswith("copyreg.") or not args:
         return Record(name, args)

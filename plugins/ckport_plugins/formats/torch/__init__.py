@@ -1,21 +1,25 @@
-"""What `torch.save` has written since torch 1.0."""
+"""What torch saves: `torch.save` of every version, TorchScript, `torch.package` and `torch.export`."""
 
 import re
 
 from ckport import Checkpoint, Context, Data, Holds, Kind, Location, Registry, dtypes
 
+from ...packed_floats import FLOAT4
 from ..hub import BIN, Hub
-from ..pickle import to_checkpoint
+from ..leftovers import with_tail
+from ..pickle import DEFAULTS, Names, Options, to_checkpoint
 from ..zip import Archive, first_name
-from .archive import read_archive, root_of, write_archive
+from .archive import layout_of, load_archive, load_unzipped, unzipped_layout
 from .storages import STORAGES
 from .stream import MAGIC, load_stream
+from .tar import is_torch_tar, load_tar, may_be_tar
+from .writer import write_archive
 
 __all__ = ["Torch", "read_torch", "write_torch"]
 
 # Of ml_dtypes' float8 variants, torch has e5m2 and those whose name ends in a word on infinities, as in "fnuz".
 _FLOAT8 = {name for name in dtypes.EXTENDED if re.fullmatch(r"float8_(e5m2|e\dm\dfn\w*)", name)}
-_DTYPES = {*STORAGES, "uint16", "uint32", "uint64", "complex32", *_FLOAT8}
+_DTYPES = {*STORAGES, "uint16", "uint32", "uint64", "complex32", FLOAT4, *_FLOAT8}
 
 
 def _kind(kind: Kind) -> Kind:
@@ -25,10 +29,20 @@ def _kind(kind: Kind) -> Kind:
     return Kind(kind.base if kind.is_sequence else "dict")
 
 
-def read_torch(data: Data, registry: Registry, constants: bool = False, *, file: Location | None = None) -> Checkpoint:
-    if data.read(0, min(data.size, 2)) == b"PK":
-        return read_archive(data, registry, constants, file)
-    return to_checkpoint(load_stream(data, file), registry)
+def read_torch(
+    data: Data,
+    registry: Registry,
+    constants: bool = False,
+    *,
+    file: Location | None = None,
+    options: Options = DEFAULTS,
+) -> Checkpoint:
+    head = data.read(0, min(data.size, 512))
+    if head.startswith(b"PK"):
+        saved, tail = load_archive(data, constants, file)
+        return with_tail(to_checkpoint(saved, registry, options), data, tail, "the first zip archive")
+    load = load_tar if may_be_tar(head) and not MAGIC.match(head) else load_stream
+    return to_checkpoint(load(data, file), registry, options)
 
 
 def write_torch(ckpt: Checkpoint, target: Location, instead_of: Location | None = None) -> None:
@@ -37,10 +51,10 @@ def write_torch(ckpt: Checkpoint, target: Location, instead_of: Location | None 
 
 
 class Torch(Hub):
-    """torch.save's zip and older stream, TorchScript, and Hugging Face directories. Devices do not matter.
+    """torch.save of every version, TorchScript, torch.package, .pt2, and Hugging Face directories.
 
-    A whole module opens as its state_dict(); constants=true adds a script's constants. Sparse and quantized tensors
-    open as their components. The result loads with weights_only=True. shard=SIZE writes shards and an index.
+    A whole module opens as its state_dict(); constants=true adds a script's or a program's constants. Sparse and
+    quantized tensors open as their components. The result loads with weights_only=True. shard=SIZE writes shards.
 
     Example: ckport convert epoch=1-step=4.ckpt model.safetensors -t 'subtree state_dict'
     """
@@ -62,12 +76,30 @@ class Torch(Hub):
     def sniff(self, source: Location) -> bool:
         if name := first_name(source.head):
             is_usual = name.partition("/")[2] in ("data.pkl", "version")
-            return is_usual or (not name.endswith(".npy") and root_of(Archive(source.data())) is not None)
-        return bool(MAGIC.match(source.head)) or self.claims(source)
+            return is_usual or (not name.endswith(".npy") and layout_of(Archive(source.data()).members) is not None)
+        if not source.head and unzipped_layout(source) is not None:
+            return True
+        return bool(MAGIC.match(source.head)) or is_torch_tar(source) or self.claims(source)
 
-    def read(self, source: Location, context: Context, *, constants: bool = False) -> Checkpoint:
+    def locate(self, place: Location) -> Location | None:
+        if place.name == "data.pkl" and unzipped_layout(place.parent) is not None:
+            return place.parent
+        return super().locate(place)
+
+    def read(
+        self,
+        source: Location,
+        context: Context,
+        *,
+        constants: bool = False,
+        names: Names = "file",
+        nested: bool = False,
+    ) -> Checkpoint:
+        registry, options = context.registry, Options(names, nested)
+        if not source.head and (layout := unzipped_layout(source)) is not None:
+            return to_checkpoint(load_unzipped(source, layout, constants), registry, options)
         return self.read_with(
-            source, {BIN: lambda file: read_torch(file.data(), context.registry, constants, file=file)}
+            source, {BIN: lambda file: read_torch(file.data(), registry, constants, file=file, options=options)}
         )
 
     def read_file(self, file: Location, context: Context) -> Checkpoint:

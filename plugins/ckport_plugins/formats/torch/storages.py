@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckport import Damaged, Data, Error, Tensor, dtypes
+from ckport import Damaged, Data, Error, Opaque, Tensor, dtypes, note
 
+from ...packed_floats import TORCH_FLOAT4, unpacked
 from ..pickle import Global, is_count
 
 #: The dtypes that have a storage class of their own. The others use an untyped storage, counted in bytes.
@@ -25,9 +26,22 @@ STORAGES = {
 _DTYPES = {f"{name}Storage": dtype for dtype, name in STORAGES.items()} | {
     "QInt8Storage": "int8",
     "QUInt8Storage": "uint8",
+    "QUInt4x2Storage": "uint8",
+    "QUInt2x4Storage": "uint8",
     "QInt32Storage": "int32",
     "UntypedStorage": "uint8",
 }
+#: Quantized storages with several elements in a byte.
+_PACKED = ("QUInt4x2Storage", "QUInt2x4Storage")
+#: torch's types that give their bits no meaning.
+_BITS = {"bits1x8": "uint8", "bits2x4": "uint8", "bits4x2": "uint8", "bits8": "uint8", "bits16": "uint16"}
+
+META = Opaque("a meta tensor, which has no data")
+
+
+def is_readable(dtype: str) -> bool:
+    """For the name of one of torch's dtypes."""
+    return dtype in dtypes.STANDARD or dtype in dtypes.EXTENDED or dtype in _BITS or dtype == TORCH_FLOAT4
 
 
 @dataclass(eq=False, slots=True)
@@ -36,6 +50,7 @@ class Storage:
     count: int
     data: Data | None = None  # in a stream, it is known only after the pickle
     big_endian: bool = False
+    is_packed: bool = False
     _views: dict[Any, Tensor] = field(default_factory=dict)
 
     @classmethod
@@ -45,7 +60,7 @@ class Storage:
         name = kind.name.rpartition(".")[2]
         if name not in _DTYPES:
             raise Error(f"it holds a {kind.name}, which ckport does not read.")
-        return cls(_DTYPES[name], count)
+        return cls(_DTYPES[name], count, is_packed=name in _PACKED)
 
     @property
     def nbytes(self) -> int:
@@ -58,10 +73,12 @@ class Storage:
         dtype = dtype or self.dtype
         key = dtype, offset, shape, strides
         if key not in self._views or 0 in shape:
-            start = offset * dtypes.itemsize(dtype)
-            self._views[key] = Tensor.from_range(
-                self.data, start, dtype, shape, strides=strides, big_endian=self.big_endian
-            )
+            stored = "uint8" if dtype == TORCH_FLOAT4 else _BITS.get(dtype, dtype)
+            start = offset * dtypes.itemsize(stored)
+            tensor = Tensor.from_range(self.data, start, stored, shape, strides=strides, big_endian=self.big_endian)
+            if dtype in _BITS:
+                note(f"Tensors of torch.{dtype}, a type that ckport lacks, were opened as {stored}.", loss=True)
+            self._views[key] = unpacked(tensor) if dtype == TORCH_FLOAT4 else tensor
         return self._views[key]
 
     def expand(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""torch's first format, the default until 1.6.
+"""torch's stream format, the default until 1.6.
 
 Five pickles (a magic number, a version, facts of the system, the object, and the keys of its storages), then each
 storage in the order of those keys, as an int64 count of elements and the bytes.

@@ -6,31 +6,38 @@ from typing import Any
 from ckport import Kind, Node, Opaque, Tensor, note
 
 from ..pickle import Global, Record, entries, is_count, malformed, plain, sizes_of
-from .storages import Storage
+from .storages import META, Storage, is_readable
 from .stream import embedded
 
 _WRAPPER = "_rebuild_wrapper_subclass"
 
 
-def _view(record: Record, dtype: str | None = None) -> Tensor:
-    if len(record.args) < 4:
-        raise malformed(record)
-    storage, offset, shape, strides = record.args[:4]
+def _storage(record: Record) -> Storage:
+    storage = record.args[0] if len(record.args) >= 4 else None
     if type(storage) is Record and storage.name == "torch.storage._load_from_bytes":
         storage = embedded(storage)
-    shape, strides = sizes_of(shape), sizes_of(strides)
-    if not isinstance(storage, Storage) or not is_count(offset) or len(shape) != len(strides):
+    if not isinstance(storage, Storage):
+        raise malformed(record)
+    return storage
+
+
+def _view(record: Record, dtype: str | None = None) -> Tensor:
+    storage = _storage(record)
+    offset, shape, strides = record.args[1], sizes_of(record.args[2]), sizes_of(record.args[3])
+    if not is_count(offset) or len(shape) != len(strides):
         raise malformed(record)
     return storage.view(offset, shape, strides, dtype)
 
 
-def build_tensor(record: Record) -> Tensor:
+def build_tensor(record: Record) -> Tensor | Opaque:
     """(storage, offset, shape, strides, requires_grad, hooks), in version 3 the dtype, and perhaps flags."""
     dtype, rest = None, record.args[6:]
     if record.name.endswith("_v3"):
         if not rest or type(rest[0]) is not Global:
             raise malformed(record)
         dtype, rest = rest[0].name.removeprefix("torch."), rest[1:]
+        if not is_readable(dtype):
+            return Opaque(f"a tensor of torch.{dtype}, a type that ckport lacks")
     tensor = _view(record, dtype)
     # A lazy conjugate or negative is stored as the original and a flag.
     flags = entries(rest[0]) if rest and rest[0] else {}
@@ -55,7 +62,15 @@ def build_subclass(record: Record) -> Any:
     raise malformed(record)
 
 
+def build_early_tensor(record: Record) -> Any:
+    """Before 0.3, a tensor was an object of its type's class, with (storage, offset, shape, strides) for its state."""
+    return Record("torch._utils._rebuild_tensor", record.state) if type(record.state) is tuple else NotImplemented
+
+
 def build_parameter(record: Record) -> Any:
+    match record.args, record.state:
+        case (), (tensor, _, _, _, _):  # before 0.4: with the gradient, the hooks and two flags
+            return tensor
     if not record.args:
         raise malformed(record)
     return _without(record.args[3] if len(record.args) > 3 else None, record.args[0])
@@ -70,7 +85,11 @@ def _without(attributes: Any, tensor: Any) -> Any:
 def build_quantized(record: Record) -> Node:
     match record.args[4:]:
         case ((Global(scheme), scale, zero_point, *axis), *_):
-            parts = {"int_repr": _view(record), "scale": scale, "zero_point": zero_point}
+            parts: dict[str, Any] = {"scale": scale, "zero_point": zero_point}
+            if (storage := _storage(record)).is_packed:  # `int_repr()` gives the bytes too, without the shape
+                parts = {"int_repr": storage.expand(), "size": list(sizes_of(record.args[2])), **parts}
+            else:
+                parts = {"int_repr": _view(record), **parts}
             return Node(Kind("object", scheme), parts | ({"axis": axis[0]} if axis else {}))
     raise malformed(record)
 
@@ -96,7 +115,7 @@ def build_device_tensor(record: Record) -> Any:
 
 
 def build_meta(record: Record) -> Opaque:
-    return Opaque("a meta tensor, which has no data")
+    return META
 
 
 def build_size(record: Record) -> tuple[Any, ...]:
