@@ -45,6 +45,7 @@ class Registry:
         self.commands: Table[Entry] = Table("command")
         self.step_namings: Table[Entry] = Table("naming of steps")
         self.matchers: Table[Entry] = Table("matcher")
+        self.diagnoses: Table[Entry] = Table("diagnosis")
         self._problems: list[str] = []  # that registering has met
         self._origin = "your program"
         self._pending: list[tuple[Table[Any], Entry]] | None = None  # what the plugin that is registering has added
@@ -166,6 +167,13 @@ class Registry:
         It is given the unexpected tensors and the missing ones, each by path, and yields pairs of those paths.
         """
         self._add(self.matchers, Entry(name=name, target=target, origin=self._origin))
+
+    def add_diagnosis(self, name: str, target: str | Callable[[Any], Error | None]) -> None:
+        """Offer a function that says what a file or directory is when no format reads it.
+
+        It is given the `Location`, and returns the `Error` to show, or None if it does not know either.
+        """
+        self._add(self.diagnoses, Entry(name=name, target=target, origin=self._origin))
 
     def add_filesystem(
         self,

@@ -151,21 +151,34 @@ def unknown(place: Location, operation: Operation) -> Error:
     if place.is_dir():
         names = place.names()
         inside = [name for name in names[:_LOOKED_AT] if is_checkpoint(place / name, operation)]
+        if not inside and (known := _diagnose(place, operation)) is not None:
+            return known
         unseen = f", or of the {len(names) - _LOOKED_AT:,} other entries" if len(names) > _LOOKED_AT else ""
         return Damaged(
             "the directory is not a checkpoint, and holds no finished steps such as checkpoint_10, 10/ or step-10.* "
             "and no run that a format knows",
             remedy=f"Name one of {some(inside)}{unseen}." if inside else f"It holds {some(names, 5) or 'nothing'}.",
         )
-    head = preview(place).head
-    if (known := _recognise(head, _STAND_INS + _OTHERS)) is not None:
+    start = preview(place)
+    head = start.head
+    if (known := _diagnose(start, operation) or _recognise(head, _STAND_INS + _OTHERS)) is not None:
         return known
     named = [e for e in operation.registry.formats.values() if e.has_suffix(place.name) and e.refines is None]
     if named:
-        return Damaged(f"it is named like {named[0]} but starts with {head[:8]!r}, and no other format knows it")
-    return Damaged(
-        f"no format knows a file that starts with {head[:8]!r}", remedy="`ckport plugins` lists the formats."
-    )
+        # Many programs use a suffix such as .bin for files of their own, so the name is no proof of damage.
+        return Damaged(
+            f"it is named like {named[0]} but starts with {head[:8]!r}, and no other format knows it",
+            remedy=f"If it was saved in that format, copy or download it again. {_FORMATS}",
+        )
+    is_side_file = is_checkpoint(place.parent, operation)
+    remedy = f"Name the checkpoint that it lies in, {place.parent}." if is_side_file else _FORMATS
+    return Damaged(f"no format knows a file that starts with {head[:8]!r}", remedy=remedy)
+
+
+def _diagnose(place: Location, operation: Operation) -> Error | None:
+    """What a plugin can say of something that no format reads."""
+    answers = (entry.load()(place) for entry in operation.registry.diagnoses.values())
+    return next((answer for answer in answers if isinstance(answer, Error)), None)
 
 
 def stand_in_among(place: Location) -> Error | None:
@@ -186,6 +199,7 @@ def _recognise(head: bytes, kinds: list[tuple[bytes, str, str | None]]) -> Damag
 
 _LOOKED_AT = 50  # entries of a directory that is no checkpoint
 _LATEST = 8  # the file that failed is among the last to be opened
+_FORMATS = "`ckport plugins` lists the formats."
 _UNPACK = "Unpack it, and name the checkpoint inside."
 _STAND_INS: list[tuple[bytes, str, str | None]] = [
     (rb"version https://git-lfs", "it is a Git LFS pointer, not the data", "Fetch that with `git lfs pull`."),
