@@ -107,7 +107,7 @@ class FormatContract:
             ckpt = Checkpoint.from_tree(self.shape(generated.to_nodes()))
             with collecting():
                 try:
-                    native = lower(ckpt, self._entry.checked.holds, self.format, {})
+                    native = lower(self._in_order(ckpt, tmp_path), self._entry.checked.holds, self.format, {})
                 except Error:  # such as names that clash, which the core refuses before any writer runs
                     assume(False)
             target, report = self._written(ckpt, tempfile.mkdtemp(dir=tmp_path))
@@ -294,6 +294,13 @@ class FormatContract:
         return Checkpoint.from_tree(
             self.shape({"kernel": _floats(rows, 256 if rows > 5 else 3), "bias": _floats(rows)})
         )
+
+    def _in_order(self, ckpt: Checkpoint, directory: Path) -> Checkpoint:
+        """A format without names may have an order of its own, which its `prepare` gives."""
+        if self._entry.checked.holds.names:
+            return ckpt
+        writer = start_operation(self._registry, Notes()).bind(self._entry)
+        return writer.prepare(ckpt, Location(self._target(directory)), None)
 
     def _target(self, directory: object) -> str:
         return f"{directory}/example{''.join(self._entry.suffixes[:1])}"
