@@ -24,6 +24,9 @@ def ckport_register(registry: ckport.Registry) -> None:
         suffixes=[".pt", ".pth", ".bin"], parts=[*sharded, "data.pkl"])  # fmt: skip
     add("torch-dcp", "torch_dcp:TorchDcp", "torch.distributed.checkpoint directories",
         parts=[".metadata", "__*.metadata", "*.distcp"], writes=False)  # fmt: skip
+    add("torch-ranks", "ranks.torch_ranks:TorchRanks", "a torch file for each rank: FSDP, Meta and Megatron",
+        parts=["*rank*"], writes=False)  # fmt: skip
+    add("deepspeed", "ranks.deepspeed:DeepSpeed", "DeepSpeed's ZeRO, as the fp32 state dict", writes=False)
     add("alf", "alf:Alf", "ALF runs, with optimizer and replay buffer", refines="torch", parts=["ckpt-*"])
     pickles = [".pkl", ".pkl.gz", ".pkl.bz2", ".pkl.xz", ".pkl.zst", ".pickle", ".joblib"]
     add("pickle", "pickle:Pickle", "plain and compressed pickles and joblib files, never run", suffixes=pickles)

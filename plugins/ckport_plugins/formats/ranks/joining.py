@@ -20,7 +20,7 @@ class Ranks:
     def __init__(self, files: RankSet, registry: Registry) -> None:
         self._set = files
         self.are_distributed = False  # whether any tensor says how it was cut
-        self.partial: str | None = None  # what a file lacks, other than the pieces of the others
+        self.partial: str | None = None  # what is missing, other than the pieces of a tensor
         self.trees: dict[Rank, Any] = {}
         for rank, file in files.files.items():
             ckpt = read_rank(file, registry)
@@ -96,6 +96,8 @@ class Ranks:
             except Damaged as error:
                 error.within(f"at {quote_path(path)}")
                 raise
+        if len(self._set.names) < first.ranks and (missing := self._set.missing(first.ranks)) is not None:
+            self.partial = f"Its tensors are whole, but they were saved by {first.ranks} ranks, and {missing}."
         return self._whole[identity]
 
     def _explained(self, gap: Gap, shares: dict[Rank, Share], ranks: int) -> Damaged:

@@ -40,10 +40,10 @@ class RankSet:
 
     @property
     def first(self) -> int:
-        """The number that the ranks start at. A few trainers count from 1."""
+        """The number that the files start at. Ranks count from 0, but shards may count from 1."""
         numbers = [rank[0] for rank in self.names]
-        counts_from_one = 0 not in numbers and (self.count in numbers or not self.is_named_as_ranks)
-        return 1 if counts_from_one else 0
+        may_count_from_one = self.count in numbers or not re.search("rank|consolidated", self.pattern, re.IGNORECASE)
+        return 1 if may_count_from_one and 0 not in numbers else 0
 
     @property
     def is_named_as_ranks(self) -> bool:
@@ -91,6 +91,10 @@ def incomplete(cause: str) -> Damaged:
     return Damaged(cause, remedy=f"Put the files of all ranks together. To open one alone, name it and pass {alone}.")
 
 
+def has_rank(name: str) -> bool:
+    return _FIELD.search(name) is not None
+
+
 def sets_in(directory: Location) -> list[RankSet]:
     """Every set of files with torch's suffixes in a directory, or in its ranks' directories."""
     found: dict[str, dict[Rank, str]] = {}
@@ -103,11 +107,11 @@ def sets_in(directory: Location) -> list[RankSet]:
 def set_of(file: Location) -> RankSet | None:
     """The set that a file belongs to by its name, which may have no other member."""
     directory, name = file.parent, file.name
-    if _FIELD.search(directory.name) and (found := _set_with(directory.parent, f"{directory.name}/{name}")):
+    if has_rank(directory.name) and (found := _set_with(directory.parent, f"{directory.name}/{name}")):
         is_across_directories = len({each.partition("/")[0] for each in found.names.values()}) > 1
-        if is_across_directories or not _FIELD.search(name):
+        if is_across_directories or not has_rank(name):
             return found
-    return _set_with(directory, name) if _FIELD.search(name) else None
+    return _set_with(directory, name) if has_rank(name) else None
 
 
 def _set_with(directory: Location, name: str) -> RankSet | None:
@@ -118,7 +122,7 @@ def _set_with(directory: Location, name: str) -> RankSet | None:
 
 def _candidates(directory: Location) -> Iterator[str]:
     for name, is_directory in directory.entries().items():
-        if _FIELD.search(name) and "*" not in name:
+        if has_rank(name) and "*" not in name:
             inside = (f"{name}/{inner}" for inner in (directory / name).names() if "*" not in inner)
             yield from inside if is_directory else [name]
 

@@ -8,7 +8,7 @@ from ckport.text import some
 from ..hub.names import weights_among
 from ..torch import Torch, read_torch
 from .joining import Ranks, by_rank
-from .names import RankSet, set_of, sets_in
+from .names import RankSet, has_rank, set_of, sets_in
 from .trees import read_rank
 
 #: What trainers save beside the weights, for each rank or once.
@@ -89,8 +89,10 @@ def _holds_ranks(found: RankSet) -> bool:
     files = (file for file in found.files.values() if file.is_file() and Torch().sniff(file))
     if (first := next(files, None)) is None:
         return False
-    data = first.data()
-    return found.is_named_as_ranks or b"torch.distributed" in data.read(0, min(data.size, _START_OF_PICKLE))
+    if found.is_named_as_ranks:
+        return True
+    data, counts_up = first.data(), min(found.names)[0] <= 1
+    return counts_up and b"torch.distributed" in data.read(0, min(data.size, _START_OF_PICKLE))
 
 
 def _is_of_another_format(names: list[str]) -> bool:
@@ -104,10 +106,9 @@ def _models_in(directory: Location) -> list[RankSet]:
     entries = directory.entries()
     if weights_among(entries) or _is_of_another_format(list(entries)):
         return []
-    members = {name.partition("/")[0] for each in sets for name in each.names.values()}
     for name, is_directory in entries.items():
         may_be_step = (is_directory or _TORCH_FILE.fullmatch(name)) and re.search(r"\d", name)
-        if may_be_step and name not in members and not _NOT_THE_MODEL.search(name):
+        if may_be_step and not has_rank(name) and not _NOT_THE_MODEL.search(name):
             return []
     models = [each for each in sets if not _NOT_THE_MODEL.search(each.pattern)]
     # By itself, Meta's first file is the whole model.
