@@ -82,7 +82,10 @@ class Safetensors(Hub):
 
 
 def _read_file(source: Location) -> Checkpoint:
-    data = source.data()
+    return read_safetensors(source.data())
+
+
+def read_safetensors(data: Data) -> Checkpoint:
     start = 8 + int.from_bytes(data.read(0, 8), "little")
     text = data.slice(8, start)
     check_limit("header", text.size, "bytes of header")

@@ -230,10 +230,14 @@ class ArchiveWriter:
     def __init__(self, out: Output, *, align: int = 1) -> None:
         self._out, self._align = out, align
         self._members: list[_Entry] = []
+        self._origin = out.tell()  # an archive may lie inside a larger file
+
+    def _tell(self) -> int:
+        return self._out.tell() - self._origin
 
     def add(self, name: str, content: bytes, tensor: Tensor | None = None) -> None:
         """A member that holds `content`, followed by the bytes of `tensor`."""
-        out, encoded, offset = self._out, name.encode(), self._out.tell()
+        out, encoded, offset = self._out, name.encode(), self._tell()
         if len(encoded) > 0xFFFF or "\0" in name:
             raise Error(f"{name[:80]!r} cannot name a member of a zip archive", remedy="Rename it.")
         size = len(content) + (tensor.nbytes if tensor else 0)
@@ -260,14 +264,14 @@ class ArchiveWriter:
         return struct.pack(layout, b"PK\x07\x08", self._crc(entry), entry.size, entry.size)
 
     def finish(self, comment: bytes = b"") -> None:
-        out, start, count = self._out, self._out.tell(), len(self._members)
+        out, start, count = self._out, self._tell(), len(self._members)
         for entry in self._members:
             name, size, offset, extra = entry.name, entry.size, entry.offset, b""
             if size >= _WIDE or offset >= _WIDE:
                 extra, size, offset = struct.pack("<HHQQQ", 1, 24, size, size, offset), _WIDE, _WIDE
             fields = 45, 45 if extra else 20, _UTF8 | _DESCRIPTOR, _STORED, 0, _EPOCH, self._crc(entry), size, size
             out.write(_CENTRAL.pack(b"PK\x01\x02", *fields, len(name), len(extra), 0, 0, 0, 0, offset) + name + extra)
-        end = out.tell()
+        end = self._tell()
         if count >= 0xFFFF or end >= _WIDE:
             out.write(_END64.pack(b"PK\x06\x06", _END64.size - 12, 45, 45, 0, 0, count, count, end - start, start))
             out.write(_LOCATOR.pack(b"PK\x06\x07", 0, end, 1))
