@@ -244,6 +244,8 @@ def test_metadata_is_taken_from_another_file(tmp_path):
     [
         ({"token_embd.weight": floats(5, 4)}, "3 tokens and token_embd.weight has 5 rows"),
         ({"model.layers.0.mlp.up_proj.weight": floats(2, 2)}, "port gguf"),
+        ({"blk.0.a": floats(2), "blk.1.a": floats(2)}, "block_count is 1 and the tensors have 2 layers"),
+        ({"blk.0.attn_norm.weight": floats(2).astype("f2")}, "only in float32"),
         ({"x" * 64: floats(2)}, "llama.cpp will refuse"),
     ],
 )
@@ -251,6 +253,15 @@ def test_what_llama_cpp_would_refuse_is_noted(tmp_path, tree, expected):
     base = write(tmp_path / "base.gguf", {}, fill=base_model)
     report = ckport.save(tree, tmp_path / "out.gguf", format=f"gguf metadata={base.as_posix()}")
     assert expected in " ".join(report.notes)
+
+
+def test_the_scaling_of_rope_comes_along_with_the_metadata(tmp_path):
+    base = write(tmp_path / "base.gguf", {"rope_freqs.weight": floats(4), "w": floats(3)})
+    ckport.save({"w": floats(2)}, tmp_path / "out.gguf", format=f"gguf metadata={base.as_posix()}")
+    assert tensors_of(tmp_path / "out.gguf") == {
+        "w": ("F32", [2], floats(2).tobytes()),
+        "rope_freqs.weight": tensors_of(base)["rope_freqs.weight"],
+    }
 
 
 def test_without_metadata_the_note_names_the_option(tmp_path):

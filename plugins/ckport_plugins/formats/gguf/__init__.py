@@ -3,7 +3,7 @@
 from ckport import Checkpoint, Error, Format, Holds, Location
 
 from .header import DTYPES, MAGIC
-from .metadata import metadata_for
+from .metadata import described
 from .reading import read_gguf, split_files
 from .writing import BLOCKS, note_ggml_limits, with_raw_blocks, write_gguf
 
@@ -11,7 +11,8 @@ from .writing import BLOCKS, note_ggml_limits, with_raw_blocks, write_gguf
 class Gguf(Format):
     """A GGUF file, or a split set of them. A quantized tensor opens as its blocks, at NAME/TYPE.
 
-    metadata=OTHER.gguf writes that file's metadata and tokenizer in place of the source's.
+    metadata=OTHER.gguf writes that file's metadata and tokenizer in place of the source's. Without either, those of
+    a Llama, Mistral or Qwen model come from its config.json and tokenizer.json.
 
     Example: ckport convert tuned/ tuned.gguf -t 'port gguf' --to 'gguf metadata=base.gguf'
     """
@@ -31,8 +32,7 @@ class Gguf(Format):
     def prepare(self, ckpt: Checkpoint, target: Location, *, metadata: Location | None = None) -> Checkpoint:
         if len(split_files(target)) > 1:
             raise Error("ckport writes one GGUF file, not a part of a set", remedy="Choose a name without '-of-'.")
-        # Another format's layout is not worth an entry in a file that people publish.
-        ckpt = with_raw_blocks(ckpt.with_metadata(properties=metadata_for(ckpt, metadata), layout=None))
+        ckpt = with_raw_blocks(described(ckpt, metadata))
         note_ggml_limits(ckpt)
         return ckpt
 

@@ -13,7 +13,7 @@ from ..leftovers import note_tail
 from .header import DTYPES, Header, TensorInfo, alignment_of, read_header
 
 RECORD = "ckport.record"
-SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.gguf")
+_SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.gguf")
 
 _SPLIT_INDEX, _SPLIT_COUNT, _SPLIT_TENSORS = "split.no", "split.count", "split.tensors.count"
 _BY_NUMBER = {kind.number: kind for kind in BLOCK_TYPES.values()}
@@ -23,7 +23,7 @@ _SCALES_AT = {"Q4_0": (0,), "Q8_0": (0,), "Q4_K": (0, 2), "Q6_K": (208,), "MXFP4
 
 def split_files(file: Location) -> list[Location]:
     """All the files of the set that a name such as model-00002-of-00003.gguf belongs to; otherwise none."""
-    if (match := SPLIT_NAME.fullmatch(file.name)) is None:
+    if (match := _SPLIT_NAME.fullmatch(file.name)) is None:
         return []
     numbers = range(1, int(match["count"]) + 1)
     return [file.parent / f"{match['stem']}-{number:05}-of-{match['count']}.gguf" for number in numbers]
@@ -51,7 +51,7 @@ def read_gguf(source: Location) -> Checkpoint:
         except Damaged as error:
             error.at(file, "read")
             raise
-    properties = model_metadata(files[0][1])
+    properties = _model_metadata(files[0][1])
     record = properties.pop(RECORD, None)
     if not isinstance(record, str | None):
         raise Damaged(f"its {RECORD} is not a string")
@@ -64,7 +64,7 @@ def read_gguf(source: Location) -> Checkpoint:
     return Checkpoint(leaves, metadata=Metadata(properties=properties, record=record, details=details, partial=lack))
 
 
-def model_metadata(header: Header) -> dict[str, Any]:
+def _model_metadata(header: Header) -> dict[str, Any]:
     """Without the entries that only say how the model was cut into files."""
     splitting = (_SPLIT_INDEX, _SPLIT_COUNT, _SPLIT_TENSORS)
     return {key: value for key, value in header.metadata.items() if key not in splitting}
