@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import ckport
 from ckport import testing
-from ckport_plugins.formats.tensorflow import wire
+from ckport_plugins.formats.tensorflow import table
 from support import CORPUS, bits, floats, snapshot
 
 V1_DTYPES = ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "float16", "float32", "float64", "complex64"]
@@ -30,16 +30,6 @@ def loaded(path, **options):
 
 class TestTensorFlow(testing.FormatContract):
     format = "tensorflow"
-
-    def checkpoints(self):
-        flat = testing.tensors([*V1_DTYPES, "bfloat16", "uint32", "uint64", "complex128"])
-        return flat.map(lambda tensor: ckport.Checkpoint({("w",): tensor}))
-
-    def write(self, ckpt, target):
-        save("v2", target, {path[0]: tensor.numpy() for path, tensor in sorted(ckpt.tensors.items())})
-
-    def test_writes_in_constant_memory(self, tmp_path):
-        pytest.skip("it only reads")
 
 
 @pytest.mark.parametrize("version", SAVE)
@@ -84,9 +74,9 @@ def test_an_index_of_many_blocks_is_read_whole(tmp_path):
 def test_snappy_is_decompressed():
     # 72 bytes: the literal "abc", then copies with offsets of one, two and four bytes, and a literal with a long length
     packed = bytes([72, 2 << 2]) + b"abc" + bytes([3 << 2 | 1, 3, 0 << 2 | 2, 2, 0, 3, 11, 0, 0, 0, 60 << 2, 59])
-    assert wire._unsnap(ckport.Data.of(packed + b"z" * 60)) == b"abcabcabca" + b"c" + b"a" + b"z" * 60
+    assert table._unsnap(ckport.Data.of(packed + b"z" * 60)) == b"abcabcabca" + b"c" + b"a" + b"z" * 60
     with pytest.raises(ckport.Damaged):
-        wire._unsnap(ckport.Data.of(packed))
+        table._unsnap(ckport.Data.of(packed))
 
 
 def test_a_directory_opens_where_tensorflow_would(case):

@@ -149,3 +149,14 @@ def encode_varint(number: int) -> bytes:
         encoded.append(number & 0x7F | 0x80)
         number >>= 7
     return bytes([*encoded, number])
+
+
+def encode_field(field: int, value: int | bytes) -> bytes:
+    """A varint, or bytes such as an inner message."""
+    if isinstance(value, int):
+        return encode_varint(8 * field + _VARINT) + encode_varint(value)
+    return encode_varint(8 * field + _BYTES) + encode_varint(len(value)) + value
+
+
+def encode_fixed32(field: int, value: int) -> bytes:
+    return encode_varint(8 * field + _FIXED32) + value.to_bytes(4, "little")

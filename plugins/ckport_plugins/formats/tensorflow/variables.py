@@ -16,27 +16,18 @@ from ckport import Damaged, Data, Error, Location, Opaque, Tensor, check_limit, 
 from ..crc32c import crc32c
 from ..leftovers import is_padding, note_tail
 from ..protobuf import Message, varint, widened
-from .wire import Block, blocks, masked
+from .table import Block, blocks, masked
+from .tensors import DTYPES, NOT_DATA, RAW_FIELDS, STRING, Shape, nested, read_shape, stored_values
 
-_STRING = 7
-#: By TensorFlow's number. A quantized type is the integer that it is stored as.
-_DTYPES = {
-    1: "float32", 2: "float64", 3: "int32", 4: "uint8", 5: "int16", 6: "int8", 8: "complex64", 9: "int64", 10: "bool",
-    11: "int8", 12: "uint8", 13: "int32", 14: "bfloat16", 15: "int16", 16: "uint16", 17: "uint16", 18: "complex128",
-    19: "float16", 22: "uint32", 23: "uint64", 24: "float8_e5m2", 25: "float8_e4m3fn", 26: "float8_e4m3fnuz",
-    27: "float8_e4m3b11fnuz", 28: "float8_e5m2fnuz", 29: "int4", 30: "uint4", 31: "int2", 32: "uint2",
-}  # fmt: skip
-_NOT_DATA = {20: "a TensorFlow resource", 21: "a TensorFlow variant"}
-#: The field of a V1 value that holds each dtype: as it is, or as varints. Narrower integers are all in field 7.
-_RAW_FIELDS = {"float32": 5, "float64": 6, "complex64": 9, "bool": 11, "complex128": 12}
-_VARINT_FIELDS = {"int64": 10, "float16": 13, "bfloat16": 13, "uint32": 16, "uint64": 17}
+#: A field of the index's header that TensorFlow does not know, and so skips. It holds the structure record.
+RECORD_FIELD = 7001
 
-Shape = tuple[int, ...]
 #: Where a slice starts, and its elements.
 Piece = tuple[Shape, Tensor]
 
 
-def read_v2(index: Location) -> dict[str, Any]:
+def read_v2(index: Location) -> tuple[dict[str, Any], str | None]:
+    """The variables, and the structure record."""
     entries: dict[bytes, Data] = {}
     check_limit("header", index.data().size, "bytes of index")
     for block in blocks(index.data()):
@@ -48,10 +39,10 @@ def read_v2(index: Location) -> dict[str, Any]:
     bundle = _Bundle(index, entries)
     variables = {_text(key): bundle.variable(key) for key in entries if key[:1] not in (b"", b"\0")}
     bundle.note_tails()
-    return variables
+    return variables, Message(entries[b""]).text(RECORD_FIELD) or None
 
 
-def data_files(index: Location, count: int) -> Iterator[Location]:
+def _data_files(index: Location, count: int) -> Iterator[Location]:
     prefix = index.name.removesuffix(".index")
     return (index.parent / f"{prefix}.data-{number:05}-of-{count:05}" for number in range(count))
 
@@ -60,7 +51,7 @@ class _Bundle:
     def __init__(self, index: Location, entries: dict[bytes, Data]) -> None:
         header = Message(entries[b""])
         self._entries, self._big_endian = entries, header.number(2) == 1
-        self._shards = [(file, file.data()) for file in data_files(index, header.number(1))]
+        self._shards = [(file, file.data()) for file in _data_files(index, header.number(1))]
         self._ends = [0] * len(self._shards)  # how far the variables reach into each
 
     def note_tails(self) -> None:
@@ -70,18 +61,18 @@ class _Bundle:
 
     def variable(self, key: bytes) -> Any:
         entry, name = Message(self._entries[key]), _text(key)
-        kind, shape = entry.number(1), _shape(entry.message(2))
-        if kind in _NOT_DATA:
+        kind, shape = entry.number(1), read_shape(entry.message(2))
+        if kind in NOT_DATA:
             self._stored(entry)
-            return Opaque(_NOT_DATA[kind])
+            return Opaque(NOT_DATA[kind])
         if 7 not in entry:
-            return _nested(self._strings(entry, name), shape) if kind == _STRING else self._tensor(entry, name)
+            return nested(self._strings(entry, name), shape) if kind == STRING else self._tensor(entry, name)
         slices = []
         for extents in map(_extents, entry.messages(7)):
             if (found := self._entries.get(_slice_key(key, extents))) is None:
                 raise Damaged(f"a slice of '{name}' is missing")
             slices.append((tuple(start for start, _ in extents), Message(found)))
-        if kind == _STRING:
+        if kind == STRING:
             return _joined_strings([(start, self._strings(each, name)) for start, each in slices], shape, name)
         return _assemble([(start, self._tensor(each, name)) for start, each in slices], shape, name)
 
@@ -98,12 +89,12 @@ class _Bundle:
     def _tensor(self, entry: Message, name: str) -> Tensor:
         file, stored = self._stored(entry)
         data = Data.stream(stored.size, partial(_checked, stored, _checksum(entry), file))
-        tensor = Tensor(_dtype(entry.number(1), name), _shape(entry.message(2)), data)
+        tensor = Tensor(_dtype(entry.number(1), name), read_shape(entry.message(2)), data)
         return Tensor.from_range(data, 0, tensor.dtype, tensor.shape, big_endian=True) if self._big_endian else tensor
 
     def _strings(self, entry: Message, name: str) -> list[bytes]:
         """Stored as all lengths, four bytes that check those, and then the strings."""
-        (place, stored), count = self._stored(entry), math.prod(_shape(entry.message(2)))
+        (place, stored), count = self._stored(entry), math.prod(read_shape(entry.message(2)))
         check_limit("header", stored.size, f"bytes in the strings '{name}'")
         check_limit("leaves", count, "strings")
         file = io.BytesIO(stored.read())
@@ -148,7 +139,7 @@ def read_v1(files: list[Location]) -> dict[str, Any]:
             if not key:
                 block.check()
                 for each in Message(value).message(1).messages(1):
-                    declared[each.text(1)] = each.number(3), _shape(each.message(2))
+                    declared[each.text(1)] = each.number(3), read_shape(each.message(2))
                 continue
             saved = Message(value).message(2)
             name, extents = saved.text(1), _extents(saved.message(2))
@@ -166,19 +157,19 @@ def read_v1(files: list[Location]) -> dict[str, Any]:
             "it is a LevelDB table, but no checkpoint", remedy="If it is the index of one, end its name in .index."
         )
     return {
-        name: (_joined_strings if kind == _STRING else _assemble)(slices[name], shape, name)
+        name: (_joined_strings if kind == STRING else _assemble)(slices[name], shape, name)
         for name, (kind, shape) in sorted(declared.items())
     }
 
 
 def _v1_value(value: Message, kind: int, shape: Shape, name: str, block: Block) -> Any:
-    if kind == _STRING:
+    if kind == STRING:
         block.check()
         check_limit("header", sum(part.size for part in value.parts(8)), f"bytes in the strings '{name}'")
         return [part.read() for part in value.parts(8)]
     dtype, count = _dtype(kind, name), math.prod(shape)
     width = dtypes.itemsize(dtype)
-    stored = Data.join(value.parts(_RAW_FIELDS.get(dtype) or _VARINT_FIELDS.get(dtype, 7)))
+    stored = stored_values(value, dtype)
     if stored.size < count:
         raise Damaged(f"'{name}' has fewer values than its shape needs")
     return Tensor(dtype, shape, Data.later(count * width, partial(_v1_elements, block, stored, dtype, count)))
@@ -187,7 +178,7 @@ def _v1_value(value: Message, kind: int, shape: Shape, name: str, block: Block) 
 def _v1_elements(block: Block, stored: Data, dtype: str, count: int) -> Data:
     block.check()
     width = dtypes.itemsize(dtype)
-    return stored if dtype in _RAW_FIELDS else widened(stored, count, width)
+    return stored if dtype in RAW_FIELDS else widened(stored, count, width)
 
 
 def _assemble(pieces: list[Piece], shape: Shape, name: str) -> Tensor:
@@ -206,27 +197,13 @@ def _joined_strings(slices: list[tuple[Shape, list[bytes]]], shape: Shape, name:
     strings = [string for _, part in sorted(slices) for string in part]
     if len(strings) != math.prod(shape):
         raise Damaged(f"the slices of '{name}' do not make up its shape {list(shape)}")
-    return _nested(strings, shape)
-
-
-def _nested(strings: list[bytes], shape: Shape) -> Any:
-    if not shape:
-        return strings[0]
-    row = len(strings) // max(shape[0], 1)
-    return [_nested(strings[start : start + row], shape[1:]) for start in range(0, len(strings), max(row, 1))]
+    return nested(strings, shape)
 
 
 def _dtype(kind: int, name: str) -> str:
-    if kind not in _DTYPES:
+    if kind not in DTYPES:
         raise Error(f"'{name}' has TensorFlow's type number {kind}, which ckport does not read.")
-    return _DTYPES[kind]
-
-
-def _shape(shape: Message) -> Shape:
-    sizes = tuple(axis.number(1) for axis in shape.messages(2))
-    if len(sizes) > 64:
-        raise Damaged(f"a variable has {len(sizes)} axes")
-    return sizes
+    return DTYPES[kind]
 
 
 def _extents(described: Message) -> list[tuple[int, int]]:

@@ -1,16 +1,20 @@
-"""What TensorFlow's files are made of: LevelDB tables and Snappy. Large values stay in the file."""
+"""LevelDB's tables, which TensorFlow's checkpoints are made of. Large values stay in the file.
+
+A table is blocks of sorted keys with their values, a block that lists those blocks, and a footer that finds that one.
+"""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import BinaryIO
 
-from ckport import Damaged, Data, check_limit
+from ckport import Damaged, Data, Output, check_limit
 
 from ..crc32c import crc32c
-from ..protobuf import Cursor, varint
+from ..protobuf import Cursor, encode_varint, varint
 
 _MAGIC, _FOOTER = bytes.fromhex("57fb808b247547db"), 48
+_BLOCK_SIZE = 1 << 18  # as TensorFlow's
 
 
 def is_table(data: Data) -> bool:
@@ -94,3 +98,31 @@ def _unsnap(packed: Data) -> bytes:
     if len(out) != size:
         raise Damaged("a block of its table does not decompress")
     return bytes(out)
+
+
+def write_table(entries: Mapping[bytes, bytes], out: Output) -> None:
+    handles: dict[bytes, bytes] = {}  # of each block, by its last key
+    block: dict[bytes, bytes] = {}
+    keys, size = sorted(entries), 0
+    for key in keys:
+        block[key] = entries[key]
+        size += len(key) + len(entries[key])
+        if size >= _BLOCK_SIZE or key == keys[-1]:
+            handles[key] = _write_block(block, out)
+            block, size = {}, 0
+    filters, index = _write_block({}, out), _write_block(handles, out)
+    out.write((filters + index).ljust(_FOOTER - len(_MAGIC), b"\0") + _MAGIC)
+
+
+def _write_block(entries: Mapping[bytes, bytes], out: Output) -> bytes:
+    """Returns its handle. No key shares a prefix with the one before it, so a search may restart at each."""
+    content, restarts = bytearray(), []
+    for key, value in entries.items():
+        restarts.append(len(content))
+        content += encode_varint(0) + encode_varint(len(key)) + encode_varint(len(value)) + key + value
+    restarts = restarts or [0]
+    content += b"".join(number.to_bytes(4, "little") for number in (*restarts, len(restarts)))
+    handle = encode_varint(out.tell()) + encode_varint(len(content))
+    stored = bytes(content) + b"\0"  # not compressed
+    out.write(stored + masked(crc32c(stored)).to_bytes(4, "little"))
+    return handle
