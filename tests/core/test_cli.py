@@ -71,7 +71,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(cli, tmp_path, content, caus
 
 def test_a_destination_needs_a_format_and_force(cli, source, tmp_path):
     assert "--to pickle" in cli("convert", source, tmp_path / "out").err
-    assert "can only be read" in cli("convert", source, tmp_path / "out", "--to", "keras").err
+    assert "can only be read" in cli("convert", source, tmp_path / "out", "--to", "onnx").err
     assert "--force" in cli("convert", source, source).err
     assert cli("convert", source, source, "--force", "-t", "select epoch").status == 0
     assert ckport.load(source) == {"epoch": 3}

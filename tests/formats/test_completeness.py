@@ -145,9 +145,9 @@ def test_a_spec_that_orbax_cannot_follow_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("number", range(3))
-def test_a_keras_shard_is_a_piece_with_or_without_its_index(tmp_path, number):
+def test_a_keras_shard_is_a_piece_without_its_index(tmp_path, number):
     shard = shutil.copytree(PIECES / "keras", tmp_path / "in") / f"model_{number:05}.weights.h5"
-    assert missing(shard) == "It is one of the 3 shards that model.weights.json lists."
+    assert missing(shard) is None
     (shard.parent / "model.weights.json").unlink()
     assert "model.weights.json that lists the others is missing" in missing(shard)
 
@@ -167,13 +167,6 @@ def test_other_files_of_a_keras_model_are_reported(case, member, unpacked):
     if unpacked:
         shutil.unpack_archive(source, source := source.with_name("model"), "zip")
     assert member in (losses(source) if member.startswith("assets") else missing(source))
-
-
-def test_a_keras_archive_of_shards_is_refused(tmp_path):
-    shards = {file.name: file.read_bytes() for file in (PIECES / "keras").iterdir()}
-    add_members(tmp_path / "in.keras", {"metadata.json": "{}", **shards})
-    with pytest.raises(ckport.Error, match="in shards"):
-        ckport.open(tmp_path / "in.keras")
 
 
 def test_an_array_in_an_hdf5_attribute_is_a_loss(tmp_path):

@@ -6,28 +6,11 @@ import h5py
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import strategies as st
 
 import ckport
-from ckport import testing
 from support import CORPUS, bits, floats
 
 ARCHIVE = CORPUS / "keras/keras3-archive/model.keras"
-
-
-class TestKeras(testing.FormatContract):
-    format = "keras"
-
-    def checkpoints(self):
-        flat = st.dictionaries(
-            st.sampled_from(["w", "kernel:0", "é"]), testing.tensors(ckport.dtypes.STANDARD), min_size=1
-        )
-        return flat.map(ckport.Checkpoint.from_tree)
-
-    def write(self, ckpt, target):
-        arrays = {path[0]: tensor.numpy() for path, tensor in ckpt.tensors.items()}
-        with h5py.File(target, "w") as file:
-            file.update(arrays)
 
 
 def test_any_storage_gives_the_array(tmp_path):

@@ -17,7 +17,7 @@ import ckport
 from ckport._contract import specs
 from ckport._ir import data
 from ckport_plugins.commands.migrate import manifest
-from ckport_plugins.formats.tensorflow import wire
+from ckport_plugins.formats.tensorflow import table
 from fuzz.strays import OURS, find_stray
 
 TESTS = Path(__file__).resolve().parent.parent
@@ -59,7 +59,9 @@ TARGETS = {
         "corpus/orbax/v0.6-zarr3*/ckpt/*kernel/c/0/0": 4,
     },
     "tensorflow": {"corpus/tensorflow/tf[12]-[dp]*/*.index": 1, "corpus/tensorflow/tf1-v1*/model.ckpt": 0},
+    "graph": {"fuzz/seeds/frozen.pb": 0},
     "keras": {"corpus/keras/keras[23]-weights-h5/*.h*5": 0, "corpus/keras/keras3-archive/*.keras": 0},
+    "keras-index": {"formats/pieces/keras/*.json": 1},
     "text": {"stored/**/ckport.toml": 0},
 }
 _OCDBT = (b"\x0c\xdb\x3a\x2a", b"\x0c\xdb\x20\xde")
@@ -76,7 +78,7 @@ class _Anything(int):
 def pass_checksums(patch):
     """A checksum would stop nearly every input before the parser behind it."""
     patch(data.Checked, "_judge", lambda self, crc: None)
-    patch(wire, "masked", lambda crc: _Anything())
+    patch(table, "masked", lambda crc: _Anything())
 
 
 def _unpacked(content):

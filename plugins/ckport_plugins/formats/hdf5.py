@@ -1,30 +1,32 @@
-"""HDF5 files as trees of their datasets.
+"""The datasets of an HDF5 file.
 
 h5py finds where each dataset lies; one that is stored in one piece, as Keras stores all, is then a range of the file.
 """
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from operator import getitem
 from typing import Any
 
-from ckport import Damaged, Data, Error, Tensor, check_limit, dtypes, limit, note
+from ckport import Checkpoint, Damaged, Data, Error, Opaque, Tensor, check_limit, dtypes, limit, note
 from ckport.text import some
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 _BLOCK = 1 << 22
 
+#: Those of a group's attributes that are a text, or a list of texts.
+Attributes = dict[str, str | list[str]]
+
 
 @dataclass(frozen=True)
 class Hdf5:
-    """What a file holds."""
+    """What a file holds. Names are paths, joined by `/`, and the root's is empty."""
 
-    tree: dict[str, Any]  # without the groups that have no datasets
-    top_names: list[str]  # of the root's members, empty groups too
-    keras_version: str
+    datasets: dict[str, Any]  # tensors, and strings or lists of them
+    groups: dict[str, Attributes]  # empty ones too
     tail: Data  # what follows the end that the file gives for itself
 
 
@@ -34,8 +36,16 @@ def read_hdf5(data: Data) -> Hdf5:
         tree = walk.group(file, "", ("", []))
         if walk.array_attributes:
             note(f"Arrays in HDF5 attributes were left out: {some(walk.array_attributes, 5)}.", loss=True)
-        version = _text(_attribute(file, "keras_version", ""))
-        return Hdf5(tree, _ask(list, file), version, data.slice(_end_of_file(data)))
+        return Hdf5(_flattened(tree), walk.groups, data.slice(_end_of_file(data)))
+
+
+def _flattened(tree: dict[str, Any]) -> dict[str, Any]:
+    """The IR does this within its limits, which matter where one group is linked from many places."""
+    datasets = {}
+    for path in Checkpoint.from_tree(tree) if tree else ():
+        names = [part for part in path if isinstance(part, str)]  # the others are positions among strings
+        datasets["/".join(names)] = reduce(getitem, names, tree)
+    return datasets
 
 
 def _ask(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
@@ -76,17 +86,18 @@ class _Walk:
         self._data, self._deepest = data, limit("depth")
         self._seen: dict[int, Any] = {}
         self.array_attributes: list[str] = []
+        self.groups: dict[str, Attributes] = {}
 
     def group(self, group: Any, place: str, layer: _Layer) -> dict[str, Any]:
         import h5py
 
         if place.count("/") > self._deepest:
             check_limit("depth", place.count("/"), "levels of nesting")
-        self._look_at_attributes(group, place)
-        if (weights := _names(group, "weight_names")) is not None:
+        attributes = self.groups[place[1:]] = _with_lists_joined(self._text_attributes(group, place))
+        if isinstance(weights := attributes.get("weight_names"), list):
             layer = place, weights
         children: dict[str, Any] = {}
-        for name in _in_order(group, place, layer):
+        for name in _in_order(group, place, attributes.get("layer_names", ()), layer):
             path, link = f"{place}/{name}", _ask(group.get, name, getlink=True)
             if isinstance(link, h5py.ExternalLink):
                 raise Error(f"'{path}' is a link to another file, which ckport does not follow.")
@@ -100,19 +111,29 @@ class _Walk:
                 if isinstance(item, h5py.Group):
                     self._seen[address] = self.group(item, path, layer)
                 elif isinstance(item, h5py.Dataset):
-                    self._look_at_attributes(item, path)
+                    self._text_attributes(item, path)
                     self._seen[address] = self._dataset(item, path, is_listed=bool(layer[1]))
             if self._seen[address] != {}:  # Keras makes a group for each layer without weights too
                 children[name] = self._seen[address]
         return children
 
-    def _look_at_attributes(self, item: Any, place: str) -> None:
+    def _text_attributes(self, item: Any, place: str) -> Attributes:
+        """Arrays of numbers among the others are remembered as left out."""
+        import h5py
+
         attributes = _ask(getattr, item, "attrs")
+        texts: Attributes = {}
         for name in _ask(list, attributes):
             described = _ask(attributes.get_id, name)
             shape, dtype = _ask(getattr, described, "shape"), _ask(getattr, described, "dtype")
             if math.prod(shape or ()) > 1 and dtype.kind in "biufc":
                 self.array_attributes.append(f"'{place}/{_text(name)}'")
+            elif shape == (0,):  # h5py stores an empty list as floats
+                texts[_text(name)] = []
+            elif shape is not None and len(shape) <= 1 and h5py.check_string_dtype(dtype):
+                found = _ask(getitem, attributes, name)
+                texts[_text(name)] = list(map(_text, found)) if shape else _text(found)
+        return texts
 
     def _dataset(self, dataset: Any, path: str, *, is_listed: bool) -> Any:
         import h5py
@@ -130,7 +151,7 @@ class _Walk:
             strings = _ask(getitem, dataset, ())
             return strings.tolist() if shape else strings
         if element.hasobject or element.names:
-            raise Error(f"'{path}' holds records or objects, which are no tensor.")
+            return Opaque("an HDF5 dataset of records or objects")
         dtype, big_endian = dtypes.from_descr(element.str)
         if dtype.startswith("void") and (named := _text(_attribute(dataset, "dtype", ""))) in dtypes.EXTENDED:
             dtype = named
@@ -156,11 +177,11 @@ def _decoded(data: Data, path: str) -> Iterator[bytes]:
             yield from Tensor.from_array(block).data.chunks()
 
 
-def _in_order(group: Any, place: str, layer: _Layer) -> list[str]:
+def _in_order(group: Any, place: str, layers: Iterable[str], layer: _Layer) -> list[str]:
     """A group's names in the model's order, which old files give in attributes. HDF5 itself lists 10 before 2."""
     layer_path, weights = layer
     inside = f"{place}/".removeprefix(f"{layer_path}/")
-    listed = [name.partition("/")[0] for name in _names(group, "layer_names") or ()]
+    listed = [name.partition("/")[0] for name in layers]
     listed += [name.removeprefix(inside).partition("/")[0] for name in weights if name.startswith(inside)]
     present = set(_ask(list, group))
     if not all(isinstance(name, str) for name in present):
@@ -169,11 +190,18 @@ def _in_order(group: Any, place: str, layer: _Layer) -> list[str]:
     return [name for name in dict.fromkeys(listed + names) if name in present]
 
 
-def _names(group: Any, attribute: str) -> list[str] | None:
-    """The texts in an attribute; None if it is no array."""
-    found = _attribute(group, attribute, None)
-    return list(map(_text, found)) if getattr(found, "shape", None) else None
+def _with_lists_joined(attributes: Attributes) -> Attributes:
+    """Keras cuts a list that is too long for one attribute into `weight_names0`, `weight_names1` and so on."""
+    for key in ("layer_names", "weight_names"):
+        parts: list[Iterable[str]] = []
+        while f"{key}{len(parts)}" in attributes:
+            parts.append(attributes.pop(f"{key}{len(parts)}"))
+        if parts:
+            attributes[key] = [name for part in parts for name in part]
+    return attributes
 
 
 def _text(value: object) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    """h5py gives text that is not UTF-8 with surrogates."""
+    content = value if isinstance(value, bytes) else str(value).encode(errors="surrogateescape")
+    return content.decode(errors="replace")

@@ -58,7 +58,10 @@ class TensorFlow(Format):
     def files(self, source: Location) -> list[Location]:
         """Without a graph, which nothing that ckport writes would replace."""
         main = _variables_of(source) if source.is_dir() else source
-        return prefixes.value_files(main, main.parent.names()) if main.is_file() else []
+        try:
+            return prefixes.value_files(main, main.parent.names()) if main.is_file() else []
+        except Error:  # its store has no listing
+            return [main]
 
     def read(
         self, source: Location, *, names: Literal["file", "model"] = "file", constants: bool = False

@@ -1,0 +1,70 @@
+"""Keras's shards open as the weights that it saves in one file."""
+
+import shutil
+import zipfile
+
+import pytest
+
+import ckport
+from keras_models import nested, weights
+
+SHARD = 40 / 1024**3  # in GB: a kernel and its bias do not fit in one
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("keras")
+    (directory / "shards").mkdir()
+    (model := nested()).save_weights(directory / "shards/model.weights.json", max_shard_size=SHARD)
+    model.save_weights(directory / "whole.weights.h5")
+    return directory
+
+
+@pytest.fixture
+def shards(original, tmp_path):
+    return shutil.copytree(original / "shards", tmp_path / "shards")
+
+
+@pytest.mark.parametrize("names", ["file", "model"])
+@pytest.mark.parametrize("name", ["", "model.weights.json", "model_00000.weights.h5", "model_00002.weights.h5"])
+def test_any_file_opens_the_set(original, shards, name, names):
+    places = shards / name, original / "whole.weights.h5"
+    assert not ckport.diff(*(ckport.open(place, format=f"names={names}") for place in places))
+
+
+def test_shards_are_joined_beside_themselves(shards):
+    before = {file.name for file in shards.iterdir()}
+    ckport.convert(shards / "model.weights.json", shards / "model.weights.h5", strict=True)
+    (fresh := nested(seed=1)).load_weights(shards / "model.weights.h5")
+    assert weights(fresh) == weights(nested())
+    assert {file.name for file in shards.iterdir()} == {*before, "model.weights.h5"}
+
+
+def test_shards_in_an_archive_are_joined(original, shards, tmp_path):
+    with zipfile.ZipFile(tmp_path / "in.keras", "w") as archive:
+        archive.writestr("metadata.json", "{}")
+        for file in shards.iterdir():
+            archive.write(file, file.name)
+    assert not ckport.diff(tmp_path / "in.keras", original / "whole.weights.h5")
+
+
+@pytest.mark.parametrize("name", ["", "model_00000.weights.h5"])
+def test_a_missing_shard_is_named(shards, name):
+    (shards / "model_00001.weights.h5").unlink()
+    with pytest.raises(ckport.Damaged, match=r"missing: model_00001\.weights\.h5"):
+        ckport.open(shards / name)
+
+
+def test_a_shard_of_another_save_is_named(original, shards):
+    shutil.copy(shards / "model_00000.weights.h5", shards / "model_00003.weights.h5")
+    with pytest.raises(ckport.Damaged, match=r"model_00003\.weights\.h5 lacks"):
+        ckport.open(shards)
+    shutil.copy(original / "whole.weights.h5", shards / "model_00003.weights.h5")
+    with pytest.raises(ckport.Damaged, match=r"is in both .* and model_00003\.weights\.h5"):
+        ckport.open(shards)
+
+
+def test_an_index_leads_nowhere_else(shards):
+    (shards / "model.weights.json").write_text('{"weight_map": {"/vars": "../whole.weights.h5"}}')
+    with pytest.raises(ckport.Error, match="leads outside"):
+        ckport.open(shards)
