@@ -34,10 +34,11 @@ def ckport_register(registry: ckport.Registry) -> None:
     add("trax-trajectories", "trax_trajectories:Trajectories", "directories of Trax's trajectory shards")
     add("dopamine", "dopamine:Dopamine", "Dopamine's JAX agents", refines="pickle",
         parts=["*_ckpt.*", "sentinel_*", "[0-9]*"])  # fmt: skip
-    add("tensorflow", "tensorflow:TensorFlow", "TensorFlow checkpoints and SavedModel variables", writes=False,
+    add("tensorflow", "tensorflow:TensorFlow", "TensorFlow checkpoints, SavedModels and frozen graphs",
         parts=["*-of-*", "*.meta", "checkpoint", "saved_model.pb"])  # fmt: skip
-    add("keras", "keras:Keras", "Keras .h5, .weights.h5 and .keras", writes=False,
-        suffixes=[".h5", ".hdf5", ".keras"], requires=["h5py"], extra="keras")  # fmt: skip
+    add("keras", "keras:Keras", "Keras .h5, .weights.h5 and .keras", parts=["*_[0-9]*.weights.h5"],
+        suffixes=[".h5", ".hdf5", ".keras"], step_name="step-{}.weights.h5",
+        requires=["h5py"], extra="keras")  # fmt: skip
     add("gguf", "gguf:Gguf", "GGUF files of llama.cpp, quantized or not", suffixes=[".gguf"], parts=["*-of-*.gguf"])
     add("onnx", "onnx:Onnx", "the weights of ONNX models", suffixes=[".onnx"], parts=["*.onnx?data"], writes=False)
     registry.add_step_naming("fields", f"{__name__}.step_names:with_fields")
