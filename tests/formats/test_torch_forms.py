@@ -150,6 +150,11 @@ def test_earlier_layouts_of_exported_programs(version):
     assert_tied(path)
 
 
+def test_a_script_that_torch_no_longer_loads():
+    assert_holds(ckport.load(FIXTURES / "script-1.1.pt"), torch.load(FIXTURES / "script-1.1-state.pt"))
+    assert not ckport.convert(FIXTURES / "script-1.1.pt", "out.pt").losses
+
+
 def test_a_package_of_one_pickle_is_that_pickle():
     with torch.package.PackageExporter("package.pt") as package:
         package.extern("**")
@@ -189,6 +194,14 @@ def test_an_unzipped_file(named, is_script):
     Path("unzipped/weights/data/1").unlink()
     with pytest.raises(ckport.Damaged, match="data/1 is missing"):
         ckport.load(f"unzipped/{named}")
+
+
+@pytest.mark.parametrize("format", ["torch", "safetensors"])
+def test_weights_that_are_written_beside_an_unzipped_file_are_what_the_directory_holds(format):
+    torch.save({"old": torch.ones(1)}, "weights.pt")
+    zipfile.ZipFile("weights.pt").extractall()
+    ckport.save({"new": np.ones(1)}, "weights", format=format, overwrite=True)
+    assert list(ckport.load("weights")) == ["new"] and Path("weights/data/0").exists()
 
 
 def test_a_module_that_fx_traced_also_as_a_submodule():

@@ -4,6 +4,7 @@
 |---|---|
 | joblib_files | joblib 0.9.4 and 1.1.1 |
 | exported | torch 2.5 and 2.8 |
+| early_script | torch 1.1 |
 | nnx_state | flax 0.8.5, 0.10.2, 0.11.2 and 0.12.0 |
 | chainer_model | chainer 7.8.1 |
 | sonnet_model | dm-sonnet 2.0.2 |
@@ -51,6 +52,14 @@ def exported():
     torch.export.save(program, path)
     loaded = torch.export.load(path)
     torch.save({**loaded.state_dict, **loaded.constants}, HERE / "exported.pt")
+
+
+def early_script():
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)).eval()
+    torch.jit.trace(model, torch.ones(1, 2)).save(str(HERE / "script-1.1.pt"))
+    torch.save(dict(torch.jit.load(str(HERE / "script-1.1.pt")).state_dict()), str(HERE / "script-1.1-state.pt"))
 
 
 def nnx_state():

@@ -17,6 +17,7 @@ _BYTES = ("_codecs.encode", "builtins.bytes", "builtins.bytearray")
 _LIBRARIES = ("numpy", "jax.numpy", "ml_dtypes", "torch")
 _NUMBERS = dtypes.STANDARD | dtypes.EXTENDED
 _LONGEST_NAME = 40
+_KERAS_LOADERS = ("._unpickle_model", ".pickle_utils.deserialize_model_from_bytecode")
 
 
 def rebuilt_array(record: Record) -> Tensor | None:
@@ -36,6 +37,16 @@ def rebuilt_array(record: Record) -> Tensor | None:
         return None
     tensor: Tensor = array(elements[0], shapes[0], False, contents[0])
     return tensor
+
+
+def wrapped_bytes(record: Record) -> Any:
+    """What a file in memory holds, or a pickled Keras model, whose weights then open under their own paths."""
+    match record.args, record.state:
+        case (), (content, _, None) if record.name == "_io.BytesIO":
+            return content
+        case (content,), None if record.name.endswith(_KERAS_LOADERS):
+            return content
+    return None
 
 
 def _parts(record: Record) -> list[Any]:

@@ -14,7 +14,7 @@ from .model_names import as_model
 from .objects import DTYPE, container
 from .omitted import note_omitted, paths_to
 from .pieces import missing_part
-from .rebuilt import rebuilt_array
+from .rebuilt import rebuilt_array, wrapped_bytes
 from .records import Global, Payload, Record, Unpickled
 
 _CODE = re.compile(r"(\w+\.)*(cloudpickle|dill)\.|builtins\.getattr$|functools\.partial$|types\.(?!SimpleNamespace$)")
@@ -99,6 +99,8 @@ class _TreeBuilder:
                 return built
         if _CODE.match(record.name):
             return Opaque("function")
+        if self._options.nested and (content := wrapped_bytes(record)) is not None:
+            return content
         if (tensor := rebuilt_array(record)) is not None:
             self.rebuilt.append(record)
             if self._options.nested:

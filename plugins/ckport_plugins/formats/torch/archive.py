@@ -1,12 +1,14 @@
-"""torch has three kinds of zip archive. Each has all its members in one directory, and is told by one of them."""
+"""torch has several kinds of zip archive. Each has all its members in one directory, and is told by one of them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from ckport import Damaged, Data, Location
 
+from ..hub.names import weights_among
 from ..pickle import Unpickled
 from ..zip import Archive
+from .early_script import MODEL, load_early_script
 from .exported import EARLY_PROGRAM, load_exported
 from .members import Members, Unzipped
 from .package import load_package
@@ -18,6 +20,7 @@ _LOADERS: dict[str, Loader] = {
     ".data/extern_modules": load_package,
     "archive_format": load_exported,
     "data.pkl": load_saved,
+    MODEL: load_early_script,
 }
 _VERSIONS = ("version", ".data/version")
 
@@ -27,9 +30,11 @@ class Layout(NamedTuple):
     load: Loader
 
 
-def layout_of(names: Iterable[str]) -> Layout | None:
+def layout_of(names: Collection[str]) -> Layout | None:
     """For the names of a zip archive's members."""
     marks = [name for name in names if name.partition("/")[2] in _LOADERS or name == EARLY_PROGRAM]
+    # Other libraries' archives have a model.json too.
+    marks = [name for name in marks if not name.endswith(MODEL) or name.removesuffix(MODEL) + "version" in names]
     if EARLY_PROGRAM in marks:
         return Layout("", load_exported)
     roots = {name.partition("/")[0] + "/" for name in marks}
@@ -40,13 +45,16 @@ def layout_of(names: Iterable[str]) -> Layout | None:
 
 
 def unzipped_layout(directory: Location) -> Layout | None:
-    """A `data.pkl` could be anyone's, so the archive's version must be there too."""
+    """A `data.pkl` could be anyone's, so the archive's version must be there too.
+
+    Weights in Hugging Face's layout come first, since they may have been written there since.
+    """
     names = directory.names()
 
     def has(name: str) -> bool:
         return name.partition("/")[0] in names and (directory / name).is_file()
 
-    if not any(map(has, _VERSIONS)):
+    if not any(map(has, _VERSIONS)) or weights_among(names):
         return None
     loaders = {**_LOADERS, EARLY_PROGRAM: load_exported}
     return next((Layout("", load) for mark, load in loaders.items() if has(mark)), None)
