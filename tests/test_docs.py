@@ -56,6 +56,14 @@ def test_the_plugin_tutorial(follow, tmp_path):
     assert os.path.isfile("ckport-my-format/src/ckport_my_format/format.py")
 
 
+def test_the_page_on_pytorch(follow, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for code in blocks("docs/pytorch.md", "python"):
+        exec(code, {})
+    output = follow("docs/pytorch.md")
+    assert all(shown in output for shown in blocks("docs/pytorch.md", "text"))
+
+
 def test_the_page_on_runs(follow):
     assert "Would prune new_run/9" in follow("docs/runs.md")
     assert ckport.steps("new_run") == [9, 10]

@@ -80,7 +80,8 @@ def chainer_model():
     model = chainer.Chain()
     with model.init_scope():
         model.blocks = chainer.ChainList(chainer.links.Linear(2, 3), chainer.links.BatchNormalization(3))
-    (serializer := chainer.serializers.DictionarySerializer()).save(model)
+    serializer = chainer.serializers.DictionarySerializer()
+    serializer.save(model)
     seen = {name: array.tolist() for name, array in serializer.target.items() if array.ndim}
     (HERE / "chainer.pkl").write_bytes(pickle.dumps({"state": model, "seen": repr(seen)}))
 
