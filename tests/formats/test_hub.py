@@ -70,6 +70,15 @@ def test_a_variants_shards_convert_whole_and_load(tmp_path, part, to):
     assert_loads_as("new", model, variant="fp16")
 
 
+@pytest.mark.parametrize("size", ["10KB", "1GB"])
+def test_a_variant_may_have_a_version_in_its_name(tmp_path, size):
+    model = tiny_llama()
+    model.save_pretrained("hf", variant="v1.5", max_shard_size=size)
+    assert not ckport.diff("hf", max(tmp_path.glob("hf/model.v1.5*.safetensors")))
+    convert("hf", "new/", "safetensors shard=10kB", strict=True)
+    assert_loads_as("new", model, variant="v1.5")
+
+
 @pytest.mark.parametrize("index", ["model.safetensors.fp16.index.json", "model.fp16.safetensors.index.json"])
 def test_older_names_of_a_variants_index_are_read_and_replaced(index):
     ckport.save({"a": floats(4), "b": floats(4)}, "hf/model.fp16.safetensors", format="safetensors shard=16")

@@ -24,13 +24,14 @@ SUFFIXES, STEMS = (SAFETENSORS, BIN), (MODEL, DIFFUSION, ADAPTER)
 PIPELINE_INDEX = "model_index.json"
 
 _SUFFIX = r"(?P<suffix>\.(?:safetensors|bin|h5|msgpack))"
-_VARIANT = r"\.[\w-]+"
+_WORD = r"(?:[A-Za-z][\w-]*\d\.\d[\w-]*|[\w-]+)"  # its only dot is one in a version, as in v1.5
+_VARIANT = rf"\.{_WORD}"
 _SHARD = re.compile(rf"(?P<base>.+)[-_](?P<number>\d+)-of-(?P<count>\d+)(?P<variant>{_VARIANT})?{_SUFFIX}")
 _INDEX = re.compile(rf"(?P<base>.+){_SUFFIX}(?P<old_variant>{_VARIANT})?\.index(?P<variant>{_VARIANT})?\.json")
-_FILE = re.compile(rf"(?P<stem>pytorch_model|{'|'.join(STEMS)})(?:\.(?P<variant>[\w-]+))?{_SUFFIX}")
+_FILE = re.compile(rf"(?P<stem>pytorch_model|{'|'.join(STEMS)})(?:\.(?P<variant>{_WORD}))?{_SUFFIX}")
 # model.5, model.epoch5, model.best and model.old are a run's steps and people's copies.
 _NO_VARIANT = re.compile(
-    r"(.*[-_])?\d+|(step|epoch|iter|ckpt|checkpoint).*|best|last|latest|final|old|new|orig|bak|backup|tmp|pt|pth|bin"
+    r"(.*[-_])?\d+(\.\d+)?|(step|epoch|iter|ckpt|checkpoint).*|best|last|latest|final|old|new|orig|bak|backup|tmp|pt|pth|bin"
 )
 
 
