@@ -222,6 +222,27 @@ def test_with_rich_types_an_empty_state_stays_a_container(tmp_path):
     assert ocp.PyTreeCheckpointer().restore(tmp_path / "again.orbax")["opt_state"][0] is None
 
 
+def test_a_leaf_of_a_programs_own_type_handler_is_a_loss_and_no_damage(tmp_path):
+    class Vocabulary:
+        pass
+
+    class Handler(ocp.type_handlers.TypeHandler):
+        metadata = deserialize = None
+
+        def typestr(self):
+            return "Vocabulary"
+
+        async def serialize(self, values, infos, args=None):
+            return []
+
+    handlers = (np.ndarray, ocp.type_handlers.NumpyHandler()), (Vocabulary, Handler())
+    registry = ocp.type_handlers.create_type_handler_registry(*handlers)
+    saver = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry))
+    saver.save(tmp_path / "ckpt", {"w": W, "words": Vocabulary()})
+    assert "own TypeHandler" in ckport.convert(tmp_path / "ckpt", tmp_path / "out.npz").losses[0]
+    assert bits(np.load(tmp_path / "out.npz")["w"]) == bits(W)
+
+
 def test_a_save_without_its_root_manifest_opens(case):
     source = case("orbax/v0.11-sharded") / "ckpt"
     (source / "manifest.ocdbt").unlink()

@@ -147,7 +147,10 @@ class _Parser:
         elif code == _TUPLE and isinstance(items := self.value(depth), list):
             value = tuple(items)
         else:
-            raise Error(f"it holds msgpack extension type {code}, which is not one of Flax's or Orbax's.")
+            raise Error(
+                f"it holds msgpack extension type {code}, which is not one of Flax's or Orbax's",
+                remedy="Load it with the program that saved it, and save its arrays with numpy.savez.",
+            )
         if self.file.tell() != end:
             raise Damaged(f"the item that ends at byte {end:,} has the wrong length")
         return value

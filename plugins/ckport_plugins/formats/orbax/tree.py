@@ -19,6 +19,7 @@ from ckport import (
     Kind,
     Leaf,
     Location,
+    Opaque,
     Path,
     Tensor,
     check_limit,
@@ -41,6 +42,7 @@ SEQUENCE_KEY, DICT_KEY = 1, 2
 NUMBERS = {"bool": "?", "int64": "<q", "float64": "<d"}
 
 _INDEX = re.compile(r"[0-9]{1,18}")
+_ARRAY_KINDS = ("jax.Array", "np.ndarray", "scalar")
 _LIST = Kind("list")
 _EMPTY: dict[str, Leaf] = {
     "None": None,
@@ -94,7 +96,10 @@ class Tree:
             raise Damaged(f"the file {self._directory / METADATA} is missing, and so is the older {AGGREGATE}")
         ckpt = Checkpoint.from_tree(self._resolve(self._aggregate, ()))
         if missing := missing_arrays(ckpt):
-            raise Error(f"ckport cannot follow all that {self._directory / AGGREGATE} refers to. {missing}")
+            raise Error(
+                f"ckport cannot follow all that {self._directory / AGGREGATE} refers to. {missing}",
+                remedy="Restore it with the library that saved it, and save it again with Orbax.",
+            )
         if self.arrays and is_recent:
             raise Damaged(f"the file {self._directory / METADATA} is missing")
         # Nearly every Orbax that merged the stores of its processes wrote the file too.
@@ -131,6 +136,9 @@ class Tree:
             if name not in self._strings:
                 raise Damaged(f"the string {quote_path(path)} is missing from {self._directory / STRINGS}")
             return self._strings[name]
+        if kind not in _ARRAY_KINDS and not self._arrays.has(name):
+            note(f"{quote_path(path)} was not read, since a program's own TypeHandler saved it.", loss=True)
+            return Opaque(kind)
         tensor = self._array(name, path)
         return _number(tensor) if kind == "scalar" else tensor
 

@@ -83,6 +83,9 @@ class Arrays:
         self._parsed: dict[bytes, _Array] = {}
         self._inflation, self._header = limit("inflation"), limit("header")
 
+    def has(self, name: str) -> bool:
+        return any(self._store.get(f"{name}/{file}") is not None for file in DESCRIPTIONS)
+
     def open(self, name: str) -> Tensor:
         """Reads only the description."""
         for file in DESCRIPTIONS:
