@@ -32,6 +32,8 @@ WRITERS = {
     "tensorflow": ("tensorflow", "out/", PLAIN),
     "tensorflow prefix": ("tensorflow", "out.index", PLAIN),
     "keras": ("keras", "out.weights.h5", "keras/keras3-archive/model.keras"),
+    "t5x": ("t5x", "out", PLAIN),
+    "equinox": ("equinox", "out.eqx", PLAIN),
     "trax": ("trax", "out.pkl.gz", "trax/v1.4-loop-bfloat16/run"),
     "alf": ("alf", "out", "alf/ppo-cuda-no-replay"),
     "dopamine": ("dopamine", "out", "dopamine/dqn-linen-no-optimizer/checkpoints"),

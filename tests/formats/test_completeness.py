@@ -102,8 +102,10 @@ def test_a_pickle_without_tensors_is_only_a_header_for_what_follows(tmp_path):
 
 @pytest.mark.parametrize("first", ["npy", "npy of objects"])
 def test_the_first_of_several_arrays_is_a_piece_however_large(tmp_path, first):
-    (file := tmp_path / "model.eqx").write_bytes(SAVERS[first](floats(1000)) + SAVERS["npy"](floats(1)))
-    assert "first of several arrays" in missing(file)
+    (file := tmp_path / "in.npy").write_bytes(SAVERS[first](floats(1000)) + SAVERS["npy"](floats(1)))
+    with pytest.raises(ckport.Error, match=r"first of several arrays.*'equinox' opens them all"):
+        ckport.convert(file, tmp_path / "out.npz", src_format="npy")
+    assert ckport.convert(file, tmp_path / "out.npz", src_format="equinox", strict=True).tensors == 2
 
 
 def test_bytes_after_the_last_tensorflow_variable_are_a_loss(case):

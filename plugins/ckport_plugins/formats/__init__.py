@@ -17,8 +17,11 @@ def ckport_register(registry: ckport.Registry) -> None:
         suffixes=[".safetensors"], parts=sharded)  # fmt: skip
     add("npz", "npz:Npz", "NumPy archives", suffixes=[".npz"], magic=b"PK")
     add("npy", "npy:Npy", "one NumPy array", suffixes=[".npy"], magic=b"\x93NUMPY")
-    add("flax", "flax:Flax", "Flax's msgpack", suffixes=[".msgpack"], step_name="checkpoint_{}")
+    add("equinox", "equinox:Equinox", "the leaves of Equinox models", suffixes=[".eqx"], magic=[b"\x93NUMPY", b"{"])
+    add("flax", "flax:Flax", "Flax's msgpack", suffixes=[".msgpack"], step_name="checkpoint_{}",
+        parts=["*_gda", ".zarray", "zarr.json", "[0-9]*", "*-of-*"])  # fmt: skip
     add("orbax", "orbax:Orbax", "Orbax directories of every version", suffixes=[".orbax"], parts=["*"], step_name="{}")
+    add("t5x", "t5x:T5x", "T5X checkpoints", refines="orbax", step_name="checkpoint_{}")
     add("apax", "apax:Apax", "apax model directories", refines="orbax", parts=["config.yaml"])
     add("torch", "torch:Torch", "torch.save files of every version, scripts, packages and .pt2",
         suffixes=[".pt", ".pth", ".bin"], parts=[*sharded, "data.pkl"])  # fmt: skip
@@ -42,4 +45,5 @@ def ckport_register(registry: ckport.Registry) -> None:
     add("gguf", "gguf:Gguf", "GGUF files of llama.cpp, quantized or not", suffixes=[".gguf"], parts=["*-of-*.gguf"])
     add("onnx", "onnx:Onnx", "the weights of ONNX models", suffixes=[".onnx"], parts=["*.onnx?data"], writes=False)
     registry.add_step_naming("fields", f"{__name__}.step_names:with_fields")
+    registry.add_diagnosis("foreign", f"{__name__}.foreign:diagnose")
     pickled_types.register(registry)

@@ -1,19 +1,23 @@
 """Flax's msgpack files, as `flax.serialization.to_bytes` writes them: every container is a map with string keys.
 
 In a save on several hosts, the string `//GDAPlaceholder:PATH` stands for the zarr array `FILE_gda/PATH`.
+transformers cuts a large model into several such files, and lists them in `flax_model.msgpack.index.json`.
 """
 
 from contextlib import suppress
 
-from ckport import Checkpoint, Error, Format, Holds, Location, Path
+from ckport import Checkpoint, Damaged, Error, Format, Holds, Leaf, Location, Path, quote_path
+from ckport.text import some
 
+from .hub import shards
+from .hub.names import is_index, shard_position, suffix_of
 from .msgpack import DTYPES, holds_value, looks_like_msgpack, read_msgpack, write_msgpack
 from .orbax.items import ARRAY_FILE, COMMITTED
 from .orbax.stores import Store
 from .orbax.zarr import Arrays
 from .placeholders import GDA_PLACEHOLDER, missing_arrays
 
-_GDA = "_gda"
+_SUFFIX, _GDA = ".msgpack", "_gda"
 _DEEPEST_PART = 32
 
 
@@ -29,9 +33,12 @@ class Flax(Format):
     holds = Holds(dtypes=DTYPES, sep=None, bare_root=True, values=holds_value)
 
     def sniff(self, source: Location) -> bool:
-        return looks_like_msgpack(source.head)
+        return looks_like_msgpack(source.head) or (_is_index(source) and source.is_file())
 
     def locate(self, source: Location) -> Location | None:
+        if suffix_of(source.name) == _SUFFIX and (shard_position(source.name) or not source.exists()):
+            index = shards.find_index(source)
+            return None if index is None or shards.is_stray(source, index) else index
         above = source
         for _ in range(_DEEPEST_PART):
             if above.name.endswith(_GDA) and above.name != _GDA:
@@ -42,6 +49,8 @@ class Flax(Format):
         return None
 
     def read(self, source: Location) -> Checkpoint:
+        if _is_index(source):
+            return _read_shards(source)
         ckpt = _tree(source)
         if missing_arrays(ckpt) is None:
             return ckpt
@@ -55,6 +64,10 @@ class Flax(Format):
         return ckpt.with_metadata(partial=missing_arrays(ckpt))
 
     def files(self, source: Location) -> list[Location]:
+        if _is_index(source):
+            with suppress(Error):  # a damaged index cannot show which files are its own
+                return [source, *filter(Location.is_file, _shard_files(source))]
+            return [source]
         directory = _gda_directory(source)
         names: set[str] = set()
         if directory.is_dir():
@@ -70,6 +83,27 @@ class Flax(Format):
 
 def _tree(file: Location) -> Checkpoint:
     return Checkpoint.from_tree(read_msgpack(file.data(), file=file))
+
+
+def _is_index(file: Location) -> bool:
+    return is_index(file.name) and suffix_of(file.name) == _SUFFIX
+
+
+def _shard_files(index: Location) -> list[Location]:
+    return [index.parent / name for name in dict.fromkeys(shards.read_index(index).shards.values())]
+
+
+def _read_shards(index: Location) -> Checkpoint:
+    """Each shard is a nested tree, and the index joins its paths by "/"."""
+    leaves: dict[Path, Leaf] = {}
+    for file in _shard_files(index):
+        shard = shards.read_part(file, _tree)
+        if twice := [path for path in shard if path in leaves]:
+            raise Damaged(f"{quote_path(twice[0])} is both in {file} and in another shard")
+        leaves.update(shard)
+    if lacking := shards.read_index(index).shards.keys() - {"/".join(map(str, path)) for path in leaves}:
+        raise Damaged(f"its shards lack {some(sorted(lacking))}, which the index lists")
+    return Checkpoint(leaves)
 
 
 def _gda_directory(file: Location) -> Location:

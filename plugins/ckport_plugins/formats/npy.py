@@ -32,6 +32,7 @@ from .leftovers import note_tail, with_tail
 __all__ = ["MAGIC", "Header", "Npy", "holds_dtype", "npy_header", "npy_size", "read_npy", "write_npy"]
 
 MAGIC = b"\x93NUMPY"
+EQUINOX_SUFFIX = ".eqx"
 _LONGEST = 1 << 16  # NumPy itself stops at 10,000
 
 
@@ -52,6 +53,8 @@ class Header(NamedTuple):
             raise Damaged("an array does not start as .npy does")
         first = 10 if start[6] == 1 else 12
         end = first + int.from_bytes(start[8:first], "little")
+        if end > _LONGEST and start.startswith(b"{'descr': [", first):
+            raise Error("an array has too many fields to be read", remedy="Save it again as one plain array.")
         if end > _LONGEST:
             raise Damaged("an array's header is too long")
         return _parse(start[:end] if end <= len(start) else more(end), first)
@@ -142,6 +145,17 @@ def npy_size(data: Data) -> int:
     return data.slice(0, header.end).size  # refuses a record that is cut short
 
 
+def has_further_array(file: Location) -> bool:
+    """Whether a second record follows the first, as in Equinox's files."""
+    data = file.data()
+    try:
+        header = Header.of(data)
+    except Error:  # reading it will say what is wrong
+        return False
+    end = header.end + len(MAGIC)
+    return header.element is not None and end <= data.size and data.read(header.end, end) == MAGIC
+
+
 def _first_record(
     data: Data, registry: Registry | None, void: str | None, file: Location | None = None
 ) -> tuple[Any, Data]:
@@ -189,12 +203,15 @@ class Npy(Format):
 
     holds = Holds(dtypes=holds_dtype, sep=None, bare_root=True)
 
+    def sniff(self, source: Location) -> bool:
+        return not source.name.lower().endswith(EQUINOX_SUFFIX) and not has_further_array(source)
+
     def read(self, source: Location, context: Context, *, void: str | None = None) -> Checkpoint:
         value, tail = _first_record(source.data(), context.registry, void, source)
         ckpt = Checkpoint.from_tree(value)
         if tail.read(0, min(tail.size, len(MAGIC))) == MAGIC:  # as Equinox saves the leaves of a model
             rest = f"It is the first of several arrays in one file; the others take {tail.size:,} bytes."
-            return ckpt.with_metadata(partial=rest)
+            return ckpt.with_metadata(partial=f"{rest} {argument('src_format', 'equinox')} opens them all.")
         return with_tail(ckpt, source.data(), tail, "the first array")
 
     def prepare(self, ckpt: Checkpoint, target: Location) -> Checkpoint:
