@@ -12,7 +12,7 @@ from ._contract.formats import Format, Holds, RunLayout, Step
 from ._contract.frameworks import Framework
 from ._contract.registry import Registry, hookimpl
 from ._contract.specs import Size
-from ._contract.stores import Stat, Store, StoreReader, StoreWriter
+from ._contract.stores import Member, Stat, Store, StoreReader, StoreWriter
 from ._ir.checkpoint import Checkpoint, Metadata
 from ._ir.data import Data
 from ._ir.errors import Damaged, Error
@@ -75,6 +75,7 @@ __all__ = [
     "Kind",
     "Leaf",
     "Location",
+    "Member",
     "Metadata",
     "Node",
     "Note",

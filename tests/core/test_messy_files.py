@@ -103,11 +103,3 @@ def test_what_is_no_checkpoint_is_named_for_what_it_is(case, what):
             with pytest.raises(Error, match=what) as raised:
                 ckport.open(file, format=format)
             assert file.name in str(raised.value)
-
-
-@pytest.mark.parametrize("clean", ["orbax/v0.12-train-state/ckpt", "torch/hf-sharded"])
-@pytest.mark.parametrize(("kind", "what"), [("tar", "tar archive"), ("gztar", "tar archive"), ("zip", "zip archive")])
-def test_a_packed_directory_is_named_for_what_it_is(tmp_path, clean, kind, what):
-    packed = shutil.make_archive(tmp_path / "packed", kind, (CORPUS / clean).parent, (CORPUS / clean).name)
-    with pytest.raises(Error, match=f"{what}.*Unpack it"):
-        ckport.open(packed)

@@ -105,6 +105,16 @@ class StoreEntry(Entry):
 
 
 @dataclass(kw_only=True, eq=False)
+class ArchiveEntry(Entry):
+    magic: tuple[bytes, ...] = ()
+    offset: int = 0  # of the magic
+    suffixes: Sequence[str] = ()
+
+    def fits(self, head: bytes) -> bool:
+        return head.startswith(self.magic, self.offset)
+
+
+@dataclass(kw_only=True, eq=False)
 class PickleType(Entry):
     base: str | None = None  # that of its kind, unless it is built
     fields: tuple[str, ...] = ()

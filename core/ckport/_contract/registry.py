@@ -11,10 +11,12 @@ from typing import Any, Literal
 
 import pluggy
 
+from .._ir.data import Data
 from .._ir.errors import Error
 from .._ir.matching import suggest
 from . import checking
-from .entries import BUILT_IN, E, Entry, FormatEntry, FrameworkEntry, PickleType, StoreEntry, Table
+from .entries import BUILT_IN, ArchiveEntry, E, Entry, FormatEntry, FrameworkEntry, PickleType, StoreEntry, Table
+from .stores import Member
 
 #: Grows when the plugin interface gains something. A plugin that needs a newer one sets `CKPORT_CONTRACT`.
 CONTRACT = 2
@@ -42,6 +44,7 @@ class Registry:
         self.filesystems: Table[Entry] = Table("file system")
         self.pickle_types: Table[PickleType] = Table("pickled type")
         self.stores: Table[StoreEntry] = Table("store")
+        self.archives: Table[ArchiveEntry] = Table("archive")
         self.commands: Table[Entry] = Table("command")
         self.step_namings: Table[Entry] = Table("naming of steps")
         self.matchers: Table[Entry] = Table("matcher")
@@ -91,11 +94,9 @@ class Registry:
         entry = FormatEntry(name=name, target=target, origin=self._origin, summary=summary)
         entry.requires, entry.extra, entry.refines, entry.parts = _texts(requires), extra, refines, _texts(parts)
         entry.suffixes = [suffix.lower() for suffix in _texts(suffixes)]
-        entry.magic = (magic,) if isinstance(magic, bytes) else tuple(magic)
+        entry.magic = _magic(name, magic)
         entry.writes = writes and (isinstance(target, str) or checking.has(target, "write"))
         entry.step_name = step_name or entry.step_name + "".join(entry.suffixes[:1])
-        if not all(isinstance(each, bytes) for each in entry.magic):
-            raise Error(f"the magic of '{name}' must be bytes")
         self._add(self.formats, entry)
 
     def add_transform(
@@ -148,6 +149,24 @@ class Registry:
         entry = StoreEntry(name=name, target=target, origin=self._origin, summary=summary, has_hosts=has_hosts)
         entry.requires, entry.extra = _texts(requires), extra
         self._add(self.stores, entry)
+
+    def add_archive(
+        self,
+        name: str,
+        target: str | Callable[[Data], Iterable[Member]],
+        *,
+        magic: bytes | Sequence[bytes],
+        offset: int = 0,
+        suffixes: Sequence[str] = (),
+        summary: str = "",
+    ) -> None:
+        """Offer a type of archive as a read-only store: a function from a file's bytes to its members.
+
+        It gets the files that have `magic` at `offset`, perhaps under compression, and that no format claims.
+        """
+        entry = ArchiveEntry(name=name, target=target, origin=self._origin, summary=summary, offset=offset)
+        entry.magic, entry.suffixes = _magic(name, magic), [suffix.lower() for suffix in _texts(suffixes)]
+        self._add(self.archives, entry)
 
     def add_command(self, name: str, target: str | type, *, summary: str = "") -> None:
         """Offer a `Command`, as `ckport NAME`."""
@@ -271,6 +290,13 @@ def _itself(plugin: object) -> object:
 
 def _texts(values: Sequence[str]) -> tuple[str, ...]:
     return (values,) if isinstance(values, str) else tuple(values)
+
+
+def _magic(name: str, magic: bytes | Sequence[bytes]) -> tuple[bytes, ...]:
+    found = (magic,) if isinstance(magic, bytes) else tuple(magic)
+    if not all(isinstance(each, bytes) for each in found):
+        raise Error(f"the magic of '{name}' must be bytes")
+    return found
 
 
 def _import_file(path: str) -> object:

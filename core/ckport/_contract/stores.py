@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
+from .._ir.data import Data
 from .._ir.errors import Error
 
 if TYPE_CHECKING:
@@ -18,6 +19,15 @@ class Stat(NamedTuple):
     size: int
     version: str  # changes when the content does: the inode and time, or an ETag
     is_etag: bool = False  # the store derives `version` from the content, so it is the same for every client
+
+
+class Member(NamedTuple):
+    """An entry of an archive: a file if it has `open`, a symbolic link if it has `link`, and otherwise a directory."""
+
+    name: str  # as the archive has it, with `/` between the parts
+    size: int = 0
+    open: Callable[[], Data] | None = None  # called from any thread
+    link: str | None = None
 
 
 class StoreReader(Protocol):

@@ -11,6 +11,7 @@ from typing import Any
 from .._contract.bound import BoundFormat
 from .._contract.entries import FormatEntry
 from .._contract.registry import Registry
+from .._io.archives import entered, outermost
 from .._io.location import Location, Place, located
 from .._io.scheduler import MEMORY
 from .._io.storage import Storage
@@ -46,7 +47,7 @@ class Operation:
 
     def locate_file(self, place: Place) -> Location:
         """A file that a spec names."""
-        file = self.locate(place)
+        file = entered(self.locate(place), self.registry)
         if not file.is_file():
             raise Error("there is no such file.").at(file, "read")
         self.files.append(file)
@@ -57,7 +58,7 @@ class Operation:
 
     def check_unchanged(self) -> None:
         for place in (*(opened.location for opened in self.opened), *self.files):
-            place.view.check_unchanged()
+            outermost(place).view.check_unchanged()
 
     @contextmanager
     def running(self) -> Iterator[Operation]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from .._contract.stores import StoreWriter
@@ -23,6 +23,7 @@ _LZMA = re.compile(rb"\x5d\0\0..\xff{8}\0", re.DOTALL)
 _ZLIB = (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
 _MODULES = {"gz": "zlib_ng.gzip_ng", "bz2": "bz2", "xz": "lzma", "lzma": "lzma", "lz4": "lz4.frame"}
 _GRACE = 1 << 26  # any file may grow to this, whatever its ratio
+MOST_LAYERS = 3  # counting the plain file; a gzipped copy of a gzipped file has as many
 
 
 def method_of(head: bytes) -> str | None:
@@ -56,9 +57,30 @@ def decompress(data: Data, method: str, most: int | None = None) -> Iterator[byt
         if chunk is None:
             return
         total += len(chunk)
-        if total > _GRACE:
-            check_limit("inflation", total // data.size, "decompressed bytes for each compressed one")
+        _check_inflation(total, data.size)
         yield chunk
+
+
+class Inflation:
+    """All that has come out of one archive or value. Layers that each keep to the limit would otherwise multiply."""
+
+    def __init__(self, stored: int) -> None:
+        self._stored, self._total = stored, 0
+        self._counted: set[Hashable] = set()
+
+    def add(self, key: Hashable, size: int) -> None:
+        if key not in self._counted:
+            self._counted.add(key)
+            self._total += size
+        self.check()
+
+    def check(self) -> None:
+        _check_inflation(self._total, self._stored)
+
+
+def _check_inflation(total: int, stored: int) -> None:
+    if total > _GRACE:
+        check_limit("inflation", total // stored, "decompressed bytes for each compressed one")
 
 
 def _standard(data: Data, method: str) -> Iterator[bytes]:

@@ -6,22 +6,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._contract.stores import Stat, Store
-from .._ir.data import CHUNK, Data
+from .._ir.data import Data
+from .compression import Inflation
 from .location import Address, Location, located
+from .members import MemberReader
 from .storage import Connection, Storage
 from .view import View
 
 _PATH = "/value"
 
 
-def as_file(content: Data) -> Location:
+def as_file(content: Data, inflation: Inflation | None = None) -> Location:
     """A file that has no name and no neighbours."""
-    return located(View(Storage(), Connection(_OneFile(content))), Address(_PATH, _PATH))
+    return located(View(Storage(), Connection(_OneFile(content), inflation=inflation)), Address(_PATH, "the value"))
 
 
 class _OneFile(Store):
-    stride = CHUNK
-
     def __init__(self, content: Data) -> None:
         self._content = content
 
@@ -38,11 +38,5 @@ class _OneFile(Store):
     def list(self, path: str) -> dict[str, bool]:
         return {}
 
-    def open(self, path: str, stat: Stat) -> _OneFile:
-        return self
-
-    def pread(self, offset: int, size: int) -> bytes:
-        return self._content.read(offset, offset + size)
-
-    def close(self) -> None:
-        pass
+    def open(self, path: str, stat: Stat) -> MemberReader:
+        return MemberReader(self._content.size, lambda: self._content)

@@ -79,7 +79,7 @@ class Location:
     def parent(self) -> Location:
         path = self.path.rpartition("/")[0] or ("/" if self.path.startswith("/") else "")
         above, slash, name = self.address.shown.rpartition("/")
-        if name != self.name or not self.store.is_local:
+        if name != self.name or is_url(self.address.shown):
             published = self.view.published(path)
             return located(self.view, Address(path, self.store.url(published[1] if published else path)))
         return located(self.view, Address(path, above or slash or "."))
@@ -104,7 +104,7 @@ class Location:
     def entries(self) -> dict[str, bool]:
         """The `names`, each with whether it is a directory."""
         found = self.view.storage.list(self.store, self.path)
-        return {name: found[name] for name in sorted(found) if not name.startswith(_LITTER)}
+        return {name: found[name] for name in sorted(found) if not is_litter(name)}
 
     def names(self) -> list[str]:
         """The names in this directory, sorted, without desktop litter; none if it is no directory."""
@@ -222,6 +222,10 @@ def _arrived(connection: Connection, address: Address) -> Location:
 def identity(place: Location) -> str:
     """Equal for two names of one place."""
     return os.path.normcase(os.path.realpath(place.path)) if place.store.is_local else place.store.url(place.path)
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(_LITTER)
 
 
 def leads_outside(name: str) -> bool:

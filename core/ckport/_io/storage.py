@@ -14,9 +14,11 @@ from .._contract.entries import StoreEntry
 from .._contract.registry import Registry, default_registry
 from .._contract.specs import parameters
 from .._contract.stores import Stat, Store
-from .._ir.data import Data
+from .._ir.data import Data, Range
 from .._ir.errors import Error
+from .compression import Inflation
 from .local import LocalReader, LocalStore
+from .members import MemberReader
 
 _URL = re.compile(r"[A-Za-z][\w+.:-]+://")
 _UNPACKED = 4  # decompressed files that are kept for whoever opens them next
@@ -34,6 +36,7 @@ class Connection:
     url: str = ""
     options: Mapping[str, Any] | None = None
     has_hosts: bool = True
+    inflation: Inflation | None = None  # of the outermost archive, if the store is one
 
     def lends_options_to(self, url: str) -> bool:
         """Whether these storage options, and so the credentials in them, may be used for another URL."""
@@ -90,6 +93,14 @@ class OpenFile:
     @property
     def store(self) -> Store:
         return self._connection.store
+
+    @property
+    def unread(self) -> int:
+        """How many bytes at its end were neither read nor cut out for later."""
+        return self.stat.size - (self.reader.reach if isinstance(self.reader, MemberReader) else self.reach)
+
+    def data(self) -> Data:
+        return self.reader if isinstance(self.reader, MemberReader) else Range(self, 0, self.stat.size)
 
     def pread_into(self, offset: int, out: Any) -> bool:
         return type(self.reader) is LocalReader and self.reader.pread_into(offset, out)

@@ -6,7 +6,7 @@ import os
 import time
 
 from .._contract.stores import Stat
-from .._ir.data import Data, Range
+from .._ir.data import Data
 from .._ir.errors import Damaged, Error
 from . import compression
 from .output import Output
@@ -42,7 +42,7 @@ class View:
                 raise Damaged(f"the file {shown} is missing")
             self._check_age(path)
             file = self.files.setdefault(path, self.storage.open(self.connection, path, stat))
-        return Range(file, 0, file.stat.size)
+        return file.data()
 
     def head(self, path: str, shown: str, layers: int, is_preview: bool) -> bytes:
         if (key := (path, layers, is_preview)) not in self._heads:
@@ -89,6 +89,8 @@ class View:
             except Damaged as error:
                 error.within(f"in {shown}")
                 raise
+            if self.connection.inflation is not None:
+                self.connection.inflation.add((self.store, key), self._unpacked[key].size)
         return self._unpacked[key]
 
     def _check_age(self, path: str) -> None:

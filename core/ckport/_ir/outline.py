@@ -9,7 +9,7 @@ from .display import Row, counted, size
 from .folds import Fold
 from .matching import LAYER_NUMBER
 from .tensor import Tensor
-from .tree import Node, Opaque, describe
+from .tree import Leaf, Node, Opaque, describe
 
 _REPEATS = 4  # fewer than this are shown in full
 _WIDEST = 60
@@ -22,8 +22,10 @@ class _Child(NamedTuple):
     form: int  # equal for children of the same structure, dtypes and shapes
 
 
-def outline(tree: Any, remarks: Mapping[Tensor, str], *, fold: bool) -> list[Row]:
-    """`tree` is what `Checkpoint.folded_nodes` gives."""
+def outline(
+    tree: Any, remarks: Mapping[Tensor, str], *, fold: bool, formats: Mapping[Leaf, str] | None = None
+) -> list[Row]:
+    """`tree` is what `Checkpoint.folded_nodes` gives. `formats` has that of each bytes value that is a checkpoint."""
 
     def opened(value: Any) -> Any:
         return value.opened() if type(value) is Fold and (not fold or len(value.children) <= _LONG) else value
@@ -38,6 +40,8 @@ def outline(tree: Any, remarks: Mapping[Tensor, str], *, fold: bool) -> list[Row
             for key, child in islice(value.items(), _SAMPLE):
                 yield from rows(str(key), child, depth + 1)
             yield (f"{'  ' * (depth + 1)}... and {len(value.children) - _SAMPLE:,} more",)
+        elif type(value) is bytes and formats and value in formats:
+            yield label, f"<{formats[value]} checkpoint as bytes>", size(len(value))
         elif type(value) is not Node:
             text = f"<{value.label}>" if type(value) is Opaque else describe(value)
             yield label, text if len(text) <= _WIDEST else f"{text[:_WIDEST]}..."

@@ -31,6 +31,7 @@ def _tables(registry: Registry) -> list[Table[Any]]:
         registry.transforms,
         registry.frameworks,
         registry.stores,
+        registry.archives,
         registry.filesystems,
         registry.commands,
     ]

@@ -87,9 +87,9 @@ def _read_file(source: Location) -> Checkpoint:
 
 def read_safetensors(data: Data) -> Checkpoint:
     start = 8 + int.from_bytes(data.read(0, 8), "little")
-    text = data.slice(8, start)
-    check_limit("header", text.size, "bytes of header")
-    header = parse_json(text.read(), "its header")
+    body = data.slice(start)
+    check_limit("header", start - 8, "bytes of header")
+    header = parse_json(data.read(8, start), "its header")
     if not isinstance(header, dict):
         raise Damaged("its header is not a JSON object")
     attributes = header.pop(_METADATA, None) or {}
@@ -99,7 +99,6 @@ def read_safetensors(data: Data) -> Checkpoint:
         "".join([*header, *attributes, *attributes.values()]).encode()
     except UnicodeEncodeError as error:  # JSON can spell half a surrogate pair
         raise Damaged("its header has text that is not Unicode") from error
-    body = data.slice(start)
     tensors = {(name,): _tensor(name, entry, body) for name, entry in header.items()}
     end = 0
     for low, high in sorted(entry["data_offsets"] for entry in header.values()):

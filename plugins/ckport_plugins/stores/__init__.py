@@ -19,6 +19,21 @@ def ckport_register(registry: ckport.Registry) -> None:
     add("http https", "web:WebStore", "web servers, to read", "aiohttp", has_hosts=True)
     add("memory", "objects:MemoryStore", "the memory of this process")
     add("*", "filesystem:RemoteStore", "any other scheme of fsspec, or of a plugin's file system", has_hosts=True)
+    registry.add_archive(
+        "zip",
+        f"{__name__}.zip:members",
+        magic=[b"PK\x03\x04", b"PK\x05\x06"],
+        suffixes=[".zip"],
+        summary="zip archives, to read",
+    )
+    registry.add_archive(
+        "tar",
+        f"{__name__}.tar:members",
+        magic=[b"ustar\0", b"ustar "],
+        offset=257,
+        suffixes=[".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tzst", ".nemo"],
+        summary="tar archives, plain or compressed, to read",
+    )
     registry.add_filesystem(
         "gfile",
         f"{__name__}.gfile:GFileSystem",

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from ..._io.archives import ArchiveStore
 from ..._io.in_memory import as_file
 from ..._io.location import Location
 from ..._ir.checkpoint import Checkpoint
-from ..._ir.data import Data, Range
+from ..._ir.data import Data, Range, Slice
 from ..._ir.errors import Error
 from ..._ir.notes import argument, collecting, note
 from ..._ir.paths import Path, quote_path
@@ -77,12 +78,14 @@ def refuse_piece(source: Opened, others: list[Opened]) -> None:
 
 def note_unread_ends(place: Location, ckpt: Checkpoint) -> None:
     """Report the end of each file of tensors that its reader neither read nor put in a tensor."""
-    ranges = [tensor.data for tensor in ckpt.tensors.values() if type(tensor.data) is Range]
-    if len(ranges) < len(ckpt.tensors) or ckpt.metadata.partial or place.address.layers:
+    recipes = [tensor.data for tensor in ckpt.tensors.values()]
+    # A member of an archive may have a checksum, and its ranges are then slices.
+    plain = (Range, Slice) if isinstance(place.store, ArchiveStore) else (Range,)
+    if any(type(each) not in plain for each in recipes) or ckpt.metadata.partial or place.address.layers:
         return  # any other kind of tensor may yet read what it has not asked for
-    used = {each.file for each in ranges}
+    used = {each.file for each in recipes if type(each) is Range}
     for path, file in place.view.files.items():
-        if (file in used or path == place.path) and (unread := file.stat.size - file.reach) > _PADDING:
+        if (file in used or path == place.path) and (unread := file.unread) > _PADDING:
             note(f"The last {unread:,} bytes of {place.store.url(path)} were not read.", loss=True)
 
 

@@ -3,41 +3,56 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 from ..._contract.bound import BoundFormat, parse_options, read_options
 from ..._contract.entries import FormatEntry
 from ..._contract.formats import Step
 from ..._contract.specs import split_spec
+from ..._io import archives
 from ..._io.location import Location
 from ..._ir.checkpoint import Checkpoint, naming_tensors
 from ..._ir.errors import Damaged, Error, explaining
 from ..._ir.notes import argument, collecting, note
+from ..._ir.paths import Path
 from ..._ir.tensor import blaming
 from ..._ir.text import some
+from ..._ir.tree import Leaf
 from .. import names, record
 from ..inputs import Choice, Opened, Run
 from ..names import Series
 from ..operation import Operation
 from . import completeness, runs, series, sniffing
+from .contents import Contents
+from .nesting import Nesting, grafted
 
 
 class Source:
     """What the user named, before a step is chosen."""
 
-    def __init__(self, place: Location, spec: str | None, operation: Operation) -> None:
+    def __init__(
+        self, place: Location, spec: str | None, operation: Operation, inherited: Mapping[str, Any] | None = None
+    ) -> None:
         self.place, self._operation = place, operation
         name, words = split_spec(spec or "")
         entry = None if name is None else operation.registry.formats[name]
-        self._options = parse_options(
-            name or "a source's format", words, read_options(entry), {Location: operation.locate_file}
-        )
+        own = parse_options(name or "a source's format", words, read_options(entry), {Location: operation.locate_file})
+        self._options = {**(inherited or {}), **own}
         self._wanted = None if entry is None else self._bind(entry)
+        self._opens_bytes = own.get("nested") is True  # not if inherited: the outermost source counts the depth
 
     def run(self) -> Run | None:
         with explaining("read", self.place):
-            return self._run_at(self._whole())
+            place = self.whole_of(self.place)
+            if (contents := self._contents(place)) is None:
+                return self.run_at(place)
+            found = {each: run for each in contents.places if (run := self.run_at(each)) is not None}
+            if found and len(contents.places) > 1:
+                raise Error("it holds more than one run or checkpoint", remedy=f"Name a run in it: {some(found)}.")
+            return next(iter(found.values()), None)
 
-    def _run_at(self, place: Location) -> Run | None:
+    def run_at(self, place: Location) -> Run | None:
         operation, prefix = self._operation, self._options.get("prefix")
         if not place.is_dir():
             return None
@@ -64,23 +79,55 @@ class Source:
             with explaining("read", self.place):
                 choice = names.parse_number(choice)
         with explaining("read", self.place), self._operation.storage.caching_stats():
-            place = self._whole()
-            itself = choice is None and "prefix" not in self._options and self._is_whole(place)
-            run = None if itself else self._run_at(place)
-            if run is not None:
-                return self._open_in(run, choice)
-            opened = self._read(place, self._wanted)
-            step = opened.checkpoint.metadata.step
-            if step is None and (step := names.number_in(place.name, self._operation.registry)) is not None:
-                opened.checkpoint = opened.checkpoint.with_metadata(step=step)
-            if choice not in (None, "latest", "all", step):
-                raise Error(
-                    f"it is one checkpoint, not a run with a step {choice}", remedy=f"Leave out {argument('step')}."
-                )
-            return self._judged(opened, is_unfinished=completeness.is_unfinished(opened, self._operation))
+            place = self.whole_of(self.place)
+            if (contents := self._contents(place)) is not None:
+                return contents.open(lambda inside: self._open_at(inside, choice))
+            return self._open_at(place, choice)
+
+    def _open_at(self, place: Location, choice: Choice) -> Opened:
+        itself = choice is None and "prefix" not in self._options and self._is_whole(place)
+        run = None if itself else self.run_at(place)
+        if run is not None:
+            return self._open_in(run, choice)
+        opened = self._read(place, self._wanted)
+        step = opened.checkpoint.metadata.step
+        if step is None and (step := names.number_in(place.name, self._operation.registry)) is not None:
+            opened.checkpoint = opened.checkpoint.with_metadata(step=step)
+        if choice not in (None, "latest", "all", step):
+            raise Error(
+                f"it is one checkpoint, not a run with a step {choice}", remedy=f"Leave out {argument('step')}."
+            )
+        return self._judged(opened, is_unfinished=completeness.is_unfinished(opened, self._operation))
+
+    def _contents(self, place: Location) -> Contents | None:
+        """What is in an archive that no format claims."""
+        operation = self._operation
+        kind = archives.kind_of(place, operation.registry)
+        if kind is None or self.is_known(place) or sniffing.identify(place, operation) is not None:
+            return None
+        contents = Contents(place, kind, self, operation)
+        # The format that the user names may read a file that it would not have claimed.
+        return contents if contents.places or self._wanted is None else None
+
+    def is_known(self, place: Location) -> bool:
+        """Whether the format that the user names claims it, or without one, any format."""
+        entry = None if self._wanted is None else self._wanted.entry
+        if entry is not None and entry.refines is None and sniffing.claims(entry, place, self._operation):
+            return True
+        found = sniffing.identify(place, self._operation)
+        return found is not None and (entry is None or found[0].name in (entry.name, entry.refines))
+
+    def in_bytes(self) -> Checkpoint | None:
+        """The checkpoint in a file that is a bytes value; None if no format knows it."""
+        if (contents := self._contents(self.place)) is not None:
+            return contents.open(lambda inside: self._open_at(inside, None)).checkpoint if contents.places else None
+        return self.exactly().checkpoint if self.is_known(self.place) else None
 
     def _judged(self, opened: Opened, *, is_unfinished: bool) -> Opened:
         """Say if it is only a piece. It stays marked as one unless the user has asked for just that."""
+        if self._opens_bytes:
+            branches = _nesting(opened.checkpoint, self._options, self._operation).branches()
+            opened.checkpoint = grafted(opened.checkpoint, branches)
         lack = completeness.UNFINISHED if is_unfinished else completeness.missing_part(opened)
         if lack is not None:
             is_wanted = self._options.get("partial", False)
@@ -88,9 +135,9 @@ class Source:
             opened.checkpoint = opened.checkpoint.with_metadata(partial=None if is_wanted else lack)
         return opened
 
-    def _whole(self) -> Location:
+    def whole_of(self, place: Location) -> Location:
         entries = self._operation.registry.formats.values() if self._wanted is None else [self._wanted.entry]
-        return sniffing.whole_of(self.place, entries, self._operation)
+        return sniffing.whole_of(place, entries, self._operation)
 
     def exactly(self) -> Opened:
         """The checkpoint at this very place: neither a step in it, nor one that a file there is a part of."""
@@ -178,6 +225,17 @@ class Source:
             while better := sniffing.refinement(opened.format.entry, opened.location, opened.checkpoint, operation):
                 opened = _parse(opened.location, self._bind(better), opened.checkpoint)
             return opened
+
+
+def nested_formats(leaves: Mapping[Path, Leaf], operation: Operation) -> dict[Path, str]:
+    """The format of each bytes value that `nested=true` would open."""
+    return _nesting(leaves, {"nested": True}, operation).formats()
+
+
+def _nesting(leaves: Mapping[Path, Leaf], options: Mapping[str, Any], operation: Operation) -> Nesting:
+    """A value may be in any format, which gets those of the source's options that it has too."""
+    inherited = {name: value for name, value in options.items() if name != "prefix"}
+    return Nesting(leaves, lambda file: Source(file, None, operation, inherited).in_bytes())
 
 
 def are_pieces(numbered: Series, operation: Operation) -> bool:

@@ -11,7 +11,8 @@ from typing import TypeVar
 
 from ..._contract.bound import BoundFormat
 from ..._contract.entries import FormatEntry
-from ..._io.compression import method_of
+from ..._io.archives import entered
+from ..._io.compression import MOST_LAYERS, method_of
 from ..._io.location import Address, Location, located, preview
 from ..._ir.checkpoint import Checkpoint
 from ..._ir.errors import Bug, Damaged, Error
@@ -50,7 +51,11 @@ def try_format(
 
 
 def whole_of(place: Location, entries: Iterable[FormatEntry], operation: Operation) -> Location:
-    """The checkpoint that a side file, a shard or a bare prefix belongs to; otherwise `place` itself."""
+    """The checkpoint that a side file, a shard or a bare prefix belongs to; otherwise `place` itself.
+
+    A path that runs through an archive leads into it.
+    """
+    place = entered(place, operation.registry)
     absent = not place.exists()
     if not absent and place.store.lists_all and place.is_dir():
         place.names()  # which answers for all the files that formats will look for in it
@@ -73,7 +78,7 @@ def claims(entry: FormatEntry, place: Location, operation: Operation, bugs: list
 def identify(place: Location, operation: Operation) -> tuple[FormatEntry, Location] | None:
     """The format that parses `place`, and `place` with any compression taken off that the format does not want."""
     view = place
-    for _ in range(3):  # a gzipped copy of a gzipped file is two layers
+    for _ in range(MOST_LAYERS):
         if claimants := _claimants(view, operation):
             return one_of(_of_the_whole(claimants, view, operation), place), view
         start = preview(view)
@@ -200,7 +205,6 @@ def _recognise(head: bytes, kinds: list[tuple[bytes, str, str | None]]) -> Damag
 _LOOKED_AT = 50  # entries of a directory that is no checkpoint
 _LATEST = 8  # the file that failed is among the last to be opened
 _FORMATS = "`ckport plugins` lists the formats."
-_UNPACK = "Unpack it, and name the checkpoint inside."
 _STAND_INS: list[tuple[bytes, str, str | None]] = [
     (rb"version https://git-lfs", "it is a Git LFS pointer, not the data", "Fetch that with `git lfs pull`."),
     (
@@ -216,6 +220,4 @@ _STAND_INS: list[tuple[bytes, str, str | None]] = [
 ]
 _OTHERS: list[tuple[bytes, str, str | None]] = [
     (rb"\Z", "the file is empty", None),
-    (rb".{257}ustar", "it is a tar archive", _UNPACK),
-    (rb"PK(\x03\x04|\x05\x06)", "it is a zip archive of other files", _UNPACK),
 ]

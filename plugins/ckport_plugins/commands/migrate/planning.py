@@ -56,7 +56,9 @@ class _Planner:
         self._inputs: dict[str, str] = {}  # what each place is to the plan, by its identity
         self._writers: dict[str, list[Job]] = {}
         formats = project.registry.formats.values()
-        self._suffixes = sorted({suffix for each in formats for suffix in each.suffixes}, key=len, reverse=True)
+        suffixes = {suffix for each in formats for suffix in each.suffixes}
+        suffixes.update(suffix for each in project.registry.archives.values() for suffix in each.suffixes)
+        self._suffixes = sorted(suffixes, key=len, reverse=True)
         self._parts = {glob for each in formats for glob in each.parts} - {"*"}
 
     def add(self, migration: Migration) -> None:

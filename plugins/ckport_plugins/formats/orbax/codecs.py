@@ -7,7 +7,7 @@ from typing import Any
 
 from ckport import Damaged, Data
 
-from ..inflating import inflated
+from ...inflating import inflated
 
 LEVEL = 1  # of zstd, as Orbax has it; weights gain almost nothing from more
 _BLOCK = 1 << 19

@@ -10,7 +10,7 @@ from typing import Any
 
 from ckport import Damaged, Data, Location
 
-from ..inflating import inflated
+from ...inflating import inflated
 from .machine import CutShort, Machine
 from .numpy import element_of, has_objects
 from .objects import attributes
