@@ -42,7 +42,9 @@ TARGETS = {
         "fuzz/seeds/*.package": 0,
         "fuzz/seeds/*.pt2": 0,
         "formats/pickles/*.pt2": 0,
+        "formats/pickles/script-1.1.pt": 0,
     },
+    "models": {"formats/pickles/[cns]*.pkl": 0, "formats/pickles/joblib-0*.pkl": 0, "fuzz/seeds/objects-5.pkl": 0},
     "msgpack": {"corpus/flax/*/*.msgpack": 0, "corpus/orbax/v0.[012]-[amp]*/ckpt/checkpoint": 1},
     "numpy": {"corpus/npz/[bcnp]*/*.np[yz]": 0, "stored/*.npz": 0, "fuzz/seeds/*.npy": 0},
     "safetensors": {
@@ -64,6 +66,7 @@ TARGETS = {
     "keras-index": {"formats/pieces/keras/*.json": 1},
     "text": {"stored/**/ckport.toml": 0},
 }
+_OPTIONS = {"models": "names=model nested=true"}
 _OCDBT = (b"\x0c\xdb\x3a\x2a", b"\x0c\xdb\x20\xde")
 
 
@@ -132,7 +135,7 @@ class Target:
         return opens(lambda: self._text(file) if self.name == "text" else self._read(checkpoint))
 
     def _read(self, checkpoint):
-        with ckport.open(checkpoint) as ckpt:
+        with ckport.open(checkpoint, format=_OPTIONS.get(self.name)) as ckpt:
             ckpt.to_tree()
             for tensor in ckpt.tensors.values():
                 if tensor.nbytes < 1 << 22:  # a larger one is legal, and only slow

@@ -7,7 +7,7 @@ from typing import Any
 
 from ckport import Kind, Node
 
-from .objects import attributes, entries, members
+from .objects import attributes, members
 from .omitted import is_array
 from .records import Record, plain
 
@@ -39,12 +39,12 @@ def as_model(record: Record) -> Any:
         return record.args[0]
     if record.name in _CALLS_OF_CONTENT and record.args:
         return record.args[0]
-    match record.args, record.state:  # whatever has nothing in it but an array, as a tensor of TensorFlow or MLX
+    match record.args, record.state:  # whatever has nothing in it but an array, as a `tf.Tensor`
         case ((Record() as only,), None) | ((), Record() as only) if is_array(only):
             return only
     if not (fields := attributes(record)):
         return NotImplemented
-    for view in (_variable, _nnx_state, _nnx_module, _tensorflow_module, _chainer_link, _mlx_module):
+    for view in (_variable, _nnx_state, _nnx_module, _tensorflow_module, _chainer_link):
         if (seen := view(record, fields)) is not NotImplemented:
             return seen
     return NotImplemented
@@ -120,11 +120,6 @@ def _chainer_link(record: Record, fields: dict[Any, Any]) -> Any:
     listed = {name for table in tables for name in map(plain, members(table)) if type(name) is str}
     own = {key: value for key, value in fields.items() if key in listed}
     return _object(record, own | (dict(enumerate(children)) if type(children) is list else {}))
-
-
-def _mlx_module(record: Record, fields: dict[Any, Any]) -> Any:
-    """It is a dict of its arrays and submodules, whose attributes are its settings."""
-    return _object(record, entries(record)) if record.entries and "_no_grad" in fields else NotImplemented
 
 
 def _is_set(value: Any) -> bool:
