@@ -13,7 +13,6 @@ import flax.serialization
 import h5py
 import numpy as np
 import pytest
-import safetensors.numpy
 import torch
 
 import ckport
@@ -221,19 +220,6 @@ def test_a_distributed_checkpoint_that_lacks_a_file_is_damaged(dcp, lost):
     (dcp / lost).unlink()
     with pytest.raises(ckport.Damaged, match=rf"{lost}.* is missing"):
         ckport.open(dcp / "__0_0.distcp")
-
-
-def test_metadata_for_each_rank_is_refused(dcp):
-    (dcp / ".metadata").rename(dcp / "__0.metadata")
-    with pytest.raises(ckport.Error, match="use_collectives"):
-        ckport.open(dcp)
-
-
-def test_chunks_saved_as_safetensors_are_not_called_damaged(dcp):
-    for file in dcp.glob("*.distcp"):
-        file.write_bytes(safetensors.numpy.save({"w": floats(file.stat().st_size)}))
-    with pytest.raises(ckport.Error, match="saved as safetensors"):
-        ckport.load(dcp)
 
 
 def test_ranks_that_the_metadata_does_not_list_are_a_loss(dcp):

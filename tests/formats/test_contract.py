@@ -1,8 +1,5 @@
 """The built-in formats run the kit that other people's plugins run."""
 
-from pathlib import Path
-
-import numpy as np
 from hypothesis import strategies as st
 
 import ckport
@@ -71,16 +68,3 @@ class TestTrajectories(FormatContract):
 
 class TestTorchDcp(FormatContract):
     format = "torch-dcp"
-
-    def checkpoints(self):
-        named = st.dictionaries(
-            st.sampled_from(["w", "a.b"]), tensors(["float32", "int64"], zero_size=False), min_size=1
-        )
-        return named.map(Checkpoint.from_tree)
-
-    def write(self, ckpt, target):
-        import torch
-        import torch.distributed.checkpoint as dcp
-
-        state = ckpt.to_tree(lambda tensor: torch.from_numpy(np.array(tensor.numpy())))
-        dcp.save(state, checkpoint_id=Path(target), no_dist=True)

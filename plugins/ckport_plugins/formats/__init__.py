@@ -26,7 +26,7 @@ def ckport_register(registry: ckport.Registry) -> None:
     add("torch", "torch:Torch", "torch.save files of every version, scripts, packages and .pt2",
         suffixes=[".pt", ".pth", ".bin"], parts=[*sharded, "data.pkl"])  # fmt: skip
     add("torch-dcp", "torch_dcp:TorchDcp", "torch.distributed.checkpoint directories",
-        parts=[".metadata", "__*.metadata", "*.distcp"], writes=False)  # fmt: skip
+        parts=[".metadata", "__*.metadata", "*.distcp"])  # fmt: skip
     add("torch-ranks", "ranks.torch_ranks:TorchRanks", "a torch file for each rank: FSDP, Meta and Megatron",
         parts=["*rank*"], writes=False)  # fmt: skip
     add("deepspeed", "ranks.deepspeed:DeepSpeed", "DeepSpeed's ZeRO, as the fp32 state dict", writes=False)
