@@ -87,7 +87,7 @@ def assert_shows(cli, words, expected, *, values=True):
 
 
 def test_no_check_is_overlooked():
-    assert len(CHECKS) == 187
+    assert len(CHECKS) == 201
 
 
 @pytest.mark.parametrize(("directory", "words", "expected"), CHECKS)
