@@ -69,6 +69,29 @@ def test_the_page_on_runs(follow):
     assert ckport.steps("new_run") == [9, 10]
 
 
+def test_the_page_on_tensorflow_and_keras(follow, tmp_path):
+    import keras
+    import torch
+
+    nn, layers = torch.nn, keras.layers
+    theirs = nn.ModuleDict({"stem": nn.Conv2d(2, 3, 3), "norm": nn.BatchNorm2d(3, 1e-3), "head": nn.Linear(12, 5)})
+    chance = torch.Generator().manual_seed(0)
+    for tensor in theirs.state_dict().values():
+        tensor.copy_(torch.rand(tensor.shape, generator=chance))
+    torch.save(theirs.eval().state_dict(), tmp_path / "model.pt")
+    cases = {"archive": "keras/keras3-archive", "template": "keras/keras3-weights-h5", "train": "tensorflow/tf1-saver"}
+    output = follow("docs/tensorflow.md", shards="../formats/pieces/keras", **cases)
+    assert output.startswith(blocks("docs/tensorflow.md", "text")[0])
+    assert ckport.steps("train") == [10, 11]
+
+    stack = [layers.Conv2D(3, 3), layers.BatchNormalization(), layers.Flatten(), layers.Dense(5)]
+    (ours := keras.Sequential([keras.Input((4, 4, 2)), *stack])).load_weights("ported.weights.h5")
+    image = torch.linspace(-1, 1, 32).reshape(1, 4, 4, 2)
+    with torch.no_grad():
+        wanted = theirs.head(theirs.norm(theirs.stem(image.permute(0, 3, 1, 2))).permute(0, 2, 3, 1).flatten(1))
+    np.testing.assert_allclose(ours(image.numpy()), wanted, rtol=1e-4)
+
+
 def test_the_trax_recipe(follow):
     case = "trax/v1.2-transplant-two-towers"
     others = {"run": "trax/v1.1-tuple-kept-copies/run", "trajectories": "trax/trajectories-nested/trajectories"}

@@ -31,7 +31,7 @@ WRITERS = {
     "orbax": ("orbax", "out.orbax", PLAIN),
     "tensorflow": ("tensorflow", "out/", PLAIN),
     "tensorflow prefix": ("tensorflow", "out.index", PLAIN),
-    "keras": ("keras", "out.weights.h5", "keras/keras3-archive/model.keras"),
+    "keras": ("keras", "out.weights.h5", "keras/keras3-weights-h5/model.weights.h5"),
     "t5x": ("t5x", "out", PLAIN),
     "equinox": ("equinox", "out.eqx", PLAIN),
     "trax": ("trax", "out.pkl.gz", "trax/v1.4-loop-bfloat16/run"),
