@@ -216,6 +216,7 @@ def test_each_component_of_a_pipeline_has_its_own_config():
     assert json.loads(result.metadata.companions["unet/config.json"].read()) == {"dtype": "float16"}
 
 
+ONLINE = {"config_groups": {"v": {"apply": [{"location": "weight_input"}, {"location": "input"}]}}}
 GPTQ = {"qweight": np.zeros((4, 8), "i4"), "qzeros": np.zeros((1, 1), "i4"), "scales": floats(1, 8)}
 
 
@@ -228,6 +229,7 @@ GPTQ = {"qweight": np.zeros((4, 8), "i4"), "qzeros": np.zeros((1, 1), "i4"), "sc
         ({"w": floats(2, 2)}, {"quant_method": "bitsandbytes"}, "quantized with bitsandbytes"),
         ({"weight": np.zeros((4, 1), "u1"), "weight.absmax": floats(1)}, None, "does not know.*weight.absmax"),
         (GPTQ, {"quant_method": "gptq", "checkpoint_format": "marlin"}, "layout 'marlin'"),
+        (GPTQ, {"quant_method": "compressed-tensors", "transform_config": ONLINE}, "rotate their activations"),
         (GPTQ, {"quant_method": "awq", "version": "GEMV"}, "layout 'gemv'"),
         (GPTQ | {"scales": floats(1, 7)}, {"quant_method": "gptq"}, "do not fit together as GPTQ"),
         (GPTQ | {"weight": floats(1)}, None, "would become 'weight', which exists"),

@@ -36,9 +36,9 @@ def described(ckpt: Checkpoint, other: Location | None) -> Checkpoint:
         own = ckpt.metadata.properties
         metadata |= {key: own[key] for key in (_FILE_TYPE, _QUANTIZATION_VERSION) if key in own}
     _note_misfits(metadata, tensors)
-    if added := {(name,): tensor for name, tensor in settings.items() if name not in tensors}:
-        note(f"{some(name for (name,) in added)} was added, since llama.cpp takes the scaling of RoPE from it.")
-        ckpt = ckpt.replace({**ckpt, **added})
+    for name in sorted(settings.keys() - tensors.keys()):
+        note(f"{name} was added, since llama.cpp takes the scaling of RoPE from it.")
+        ckpt = ckpt.graft((name,), Checkpoint({(): settings[name]}))
     ckpt = ckpt.with_metadata(properties=metadata, layout=None)
     return _without_origin(ckpt) if _ARCHITECTURE in metadata else ckpt
 

@@ -28,13 +28,13 @@ _NEVER_MERGED = -1e9
 def tokenizer_entries(tokenizer: Json, settings: Json, config: Json, size: int) -> Json:
     """`size` is the number of rows of the embedding, which may be padded. Raises `Error` for another kind."""
     match tokenizer.get("model"):
-        case {"type": "BPE", "vocab": dict(vocabulary), "merges": list(merges)} as model:
+        case {"type": "BPE", "vocab": dict(vocabulary), "merges": list(merges)}:
             pairs = list(map(_pair, merges))
         case _:
             raise Error("its tokenizer is not BPE")
     tokens, types = _tokens(vocabulary, tokenizer.get("added_tokens") or [], size)
     numbers = {token: number for number, token in enumerate(tokens)}
-    if model.get("byte_fallback"):
+    if tokenizer["model"].get("byte_fallback"):
         entries = _sentencepiece(tokenizer, tokens, types, pairs)
     else:
         entries = {"model": "gpt2", "pre": _splitter(tokenizer), "merges": [" ".join(pair) for pair in pairs]}

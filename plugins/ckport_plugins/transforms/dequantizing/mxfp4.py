@@ -62,4 +62,6 @@ def _values(blocks: Array, scales: Array) -> Array:
 
     table = np.array([*_MAGNITUDES, *(-each for each in _MAGNITUDES)], "f4")
     codes = np.stack([blocks & 15, blocks >> 4], axis=2).reshape(len(blocks), _VALUES, -1)
-    return table.take(codes) * powers_of_two(scales)[:, None]
+    values: Array = table.take(codes)
+    values *= powers_of_two(scales)[:, None]
+    return values

@@ -68,7 +68,7 @@ def _gptq(words: Tensor, zeros: Tensor, scales: Tensor, index: Tensor | None, se
 
 def _plus_one(bits: int, zero_points: Array) -> Array:
     """The first format stores each less one, so that 0 wraps round."""
-    return (zero_points + 1) & (1 << bits) - 1
+    return ((zero_points.astype("u2") + 1) % 2**bits).astype("u1")
 
 
 def _awq(words: Tensor, zeros: Tensor, scales: Tensor, settings: Settings) -> Tensor:
@@ -133,7 +133,8 @@ def _compressed(ckpt: Checkpoint, parts: Sequence[Path], settings: Settings) -> 
 
 
 def _shifted(offset: int, zero_points: Array) -> Array:
-    return zero_points.astype("i2") + offset
+    shifted: Array = zero_points.astype("i2") + offset
+    return shifted
 
 
 def _layout(scheme: str, settings: Settings, keys: Sequence[str], known: Sequence[str]) -> str:

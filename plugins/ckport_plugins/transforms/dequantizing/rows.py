@@ -77,7 +77,8 @@ def powers_of_two(exponents: Array) -> Array:
     """The scales that the microscaling formats store as a byte each."""
     import numpy as np
 
-    return np.ldexp(np.float32(1), exponents.astype("i4") - 127)
+    scales: Array = np.ldexp(np.float32(1), exponents.astype("i4") - 127)
+    return scales
 
 
 class Groups:

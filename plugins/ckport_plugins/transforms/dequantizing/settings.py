@@ -40,7 +40,21 @@ def settings_of(ckpt: Checkpoint, config: dict[str, Any], directory: str) -> Set
             f"it is quantized with {scheme}, and ckport dequantizes only {', '.join(_METHODS)}, GGUF and torch's own",
             remedy="Use the library that quantized it, or the original weights.",
         )
+    if _rotates_activations(settings.get("transform_config")):
+        raise Error(
+            "its layers rotate their activations as they run, so its weights would be wrong in a plain model",
+            remedy="Use the original weights.",
+        )
     return settings
+
+
+def _rotates_activations(transforms: Any) -> bool:
+    """compressed-tensors says where each rotation applies. Only those at the weights are folded into them."""
+    if isinstance(transforms, dict):
+        location = transforms.get("location")
+        is_online = isinstance(location, str) and not location.startswith("weight_")
+        return is_online or any(map(_rotates_activations, transforms.values()))
+    return isinstance(transforms, list) and any(map(_rotates_activations, transforms))
 
 
 def method_of(settings: Settings) -> str:
