@@ -18,6 +18,7 @@ ARGUMENTS = {
     "energy-grad-model": ["-t", "energy-grad-model", "-t", "subtree model/params"],
     "energy-model": ["-t", "subtree model/params", "-t", "energy-model"],
     "fcp": ["-t", "subtree checkpoints", "-t", "merge-axes 1 2"],
+    "float32": ["-t", "dequantize float32"],
     "legacy": ["-t", "alf-legacy"],
     "linen-variables": ["-t", "linen-variables"],
     "params": ["-t", "subtree model/params"],
@@ -87,7 +88,7 @@ def assert_shows(cli, words, expected, *, values=True):
 
 
 def test_no_check_is_overlooked():
-    assert len(CHECKS) == 201
+    assert len(CHECKS) == 213
 
 
 @pytest.mark.parametrize(("directory", "words", "expected"), CHECKS)

@@ -16,6 +16,7 @@ from ckport import Checkpoint, Damaged, Error, Metadata, Note, Opaque, Tensor
 from ckport.testing import FormatContract
 from ckport_plugins.gguf_blocks import BLOCK_TYPES
 from gguf_files import Type, metadata_of, random_blocks, tensors_of, write
+from servers import serving
 from support import CORPUS, bits, blocks, commands, floats
 
 MIXED = {
@@ -186,6 +187,14 @@ def test_a_large_vocabulary_opens_without_numpy_and_goes_through_safetensors(tmp
     code = "import ckport, sys; ckport.convert(*sys.argv[1:]); assert not {'numpy', 'gguf'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code, tmp_path / "in.gguf", tmp_path / "out.safetensors"], check=True)
     assert ckport.open(tmp_path / "out.safetensors").metadata.properties == vocabulary
+
+
+def test_a_header_on_a_url_takes_few_requests(tmp_path):
+    vocabulary = {"tokenizer.ggml.tokens": [f"token{number}" for number in range(150_000)]}
+    ckport.save(Checkpoint({("w",): floats(2)}, metadata=Metadata(properties=vocabulary)), tmp_path / "in.gguf")
+    with serving(tmp_path) as server, ckport.open(f"{server.url}/in.gguf") as ckpt:
+        assert ckpt.metadata.properties == vocabulary
+        assert len(server.log) < 15
 
 
 @pytest.fixture(params=[False, True], ids=["even", "first without tensors"])

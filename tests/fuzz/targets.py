@@ -64,6 +64,8 @@ TARGETS = {
     "graph": {"fuzz/seeds/frozen.pb": 0},
     "keras": {"corpus/keras/keras[23]-weights-h5/*.h*5": 0, "corpus/keras/keras3-archive/*.keras": 0},
     "keras-index": {"formats/pieces/keras/*.json": 1},
+    "gguf": {"corpus/quantized/gguf-q4_0/*.gguf": 0, "corpus/containers/gguf-floats/*.gguf": 0},
+    "onnx": {"corpus/containers/onnx-raw-data/*.onnx": 0, "fuzz/seeds/*.onnx": 0},
     "text": {"stored/**/ckport.toml": 0},
 }
 _OPTIONS = {"models": "names=model nested=true"}
