@@ -42,3 +42,11 @@ def test_an_array_that_numpy_cannot_make_is_an_error_and_no_bug(tmp_path, descr,
 def test_every_unit_of_time_opens(tmp_path, unit):
     np.save(tmp_path / "in.npy", array := np.arange(3).view(f"m8[{unit}]"))
     assert bits(ckport.load(tmp_path / "in.npy")) == bits(array)
+
+
+def test_a_table_of_very_many_fields_is_not_called_damaged(tmp_path):
+    with pytest.warns(UserWarning, match="format 2.0"):
+        np.save(tmp_path / "wide.npy", np.zeros(1, [(f"field{number}", "f4") for number in range(5000)]))
+    with pytest.raises(ckport.Error, match="too many fields") as caught:
+        ckport.open(tmp_path / "wide.npy")
+    assert not isinstance(caught.value, ckport.Damaged)

@@ -122,3 +122,9 @@ def test_each_shard_names_the_tied_weights_that_were_left_out(tmp_path):
             assert (file.keys(), file.metadata()["wte.weight"]) == ([name], "lm_head.weight")
     found = ckport.load(tmp_path)
     assert list(found) == list(tree) and found["wte.weight"] is found["lm_head.weight"]
+
+
+def test_a_header_may_be_padded_in_front_as_the_library_allows(tmp_path):
+    header = b'  {"w":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}'
+    (file := tmp_path / "model").write_bytes(len(header).to_bytes(8, "little") + header + b"\x07")
+    assert ckport.load(file)["w"].tolist() == safetensors.numpy.load_file(file)["w"].tolist() == [7]

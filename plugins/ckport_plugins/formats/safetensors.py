@@ -64,7 +64,7 @@ class Safetensors(Hub):
 
     def sniff(self, source: Location) -> bool:
         head = source.head
-        return (head[8:9] == b"{" and head[5:8] == b"\0\0\0") or self.claims(source)
+        return (head[8:].lstrip().startswith(b"{") and head[5:8] == b"\0\0\0") or self.claims(source)
 
     def read(self, source: Location, context: Context) -> Checkpoint:
         def read_bin(file: Location) -> Checkpoint:  # a pipeline may have components in both formats
