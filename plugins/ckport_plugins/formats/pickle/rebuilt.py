@@ -6,7 +6,7 @@ That function is never run, so what it would make is taken as known only when th
 import math
 from typing import Any
 
-from ckport import Error, Tensor, dtypes
+from ckport import Data, Error, Tensor, dtypes
 
 from ..arrays import Element, array
 from .numpy import element_of
@@ -30,7 +30,7 @@ def rebuilt_array(record: Record) -> Tensor | None:
         return None
     try:
         elements = [element for element in map(_element, parts) if element is not None]
-        contents = [bytes_of(part) for part in parts if _is_bytes(part) and _element(part) is None]
+        contents = [_content(part) for part in parts if _is_bytes(part) and _element(part) is None]
     except Error:  # what only resembles a dtype or bytes
         return None
     if len(elements) != 1 or len(contents) != 1 or contents[0].size != math.prod(shapes[0]) * elements[0].size:
@@ -70,6 +70,16 @@ def _is_bytes(part: Any) -> bool:
     if type(part) is Record:
         return part.name in _BYTES
     return type(part) is bytes or (type(part) is Payload and part.type != "text")
+
+
+def _content(part: Any) -> Data:
+    """Below protocol 3 the bytes must be decoded, which is done once however many calls share them."""
+    if type(part) is not Record:
+        return bytes_of(part)
+    if part.made is None:
+        part.made = bytes_of(part)
+    content: Data = part.made
+    return content
 
 
 def _element(part: Any) -> Element | None:
