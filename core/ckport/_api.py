@@ -10,17 +10,18 @@ from ._contract.registry import Registry
 from ._engine.comparing.result import Diff
 from ._engine.context import start_operation
 from ._engine.inputs import Choice
+from ._engine.progress import Progress, as_asked
 from ._engine.report import Report
 from ._engine.request import Request
 from ._engine.transforming import Transform
 from ._io.location import Place
 from ._ir.checkpoint import Checkpoint
 from ._ir.errors import explaining
-from ._ir.notes import Notes, as_keyword, collecting, noting
+from ._ir.notes import Notes, as_keyword, noting
 
 
 def convert(
-    src: Place,
+    src: Any,
     dst: Place,
     *,
     transforms: Iterable[str | Transform] = (),
@@ -34,10 +35,12 @@ def convert(
     dry_run: bool = False,
     memory: int | str | None = None,
     scheduler: str | None = None,
+    progress: bool | Progress = False,
     registry: Registry | None = None,
 ) -> Report:
     """Write the checkpoint at `src` to `dst`, whole or not at all, with every tensor's bits kept.
 
+    `src` is a path, a URL, a `Checkpoint` or a live tree of arrays. `progress=True` shows a bar.
     The formats and each transform are specs, such as "safetensors shard=5GB"; a transform may also be a function.
     `step` is a number, "latest", "best" or "all". The result must fit `like`, a checkpoint or a live tree.
     `strict` refuses what would otherwise be reported as a loss. `memory`, such as "1GB", trades memory for speed.
@@ -45,22 +48,27 @@ def convert(
     """
     from ._engine.conversion import Conversion
 
-    with Conversion(
-        src,
-        dst,
-        transforms=transforms,
-        src_format=src_format,
-        dst_format=dst_format,
-        step=step,
-        like=like,
-        registry=registry,
-        memory=memory,
-    ) as conversion:
-        return conversion.run(overwrite=overwrite, verify=verify, strict=strict, dry_run=dry_run, scheduler=scheduler)
+    with (
+        Conversion(
+            src,
+            dst,
+            transforms=transforms,
+            src_format=src_format,
+            dst_format=dst_format,
+            step=step,
+            like=like,
+            registry=registry,
+            memory=memory,
+        ) as conversion,
+        as_asked(progress) as shown,
+    ):
+        return conversion.run(
+            overwrite=overwrite, verify=verify, strict=strict, dry_run=dry_run, scheduler=scheduler, progress=shown
+        )
 
 
 def open(
-    src: Place,
+    src: Any,
     *,
     transforms: Iterable[str | Transform] = (),
     format: str | None = None,
@@ -78,34 +86,46 @@ def open(
 
 
 def load(
-    src: Place,
+    src: Any,
     *,
     transforms: Iterable[str | Transform] = (),
     into: str | None = None,
     like: Any = None,
     format: str | None = None,
     step: Choice = None,
+    progress: bool | Progress = False,
     registry: Registry | None = None,
 ) -> Any:
     """The checkpoint as a nested tree of arrays: NumPy's, or those of `into` ("jax", "torch" or "tensorflow").
 
-    With a live tree as `like`, the result has that tree's own classes and kinds of array.
+    With a live tree as `like`, the result has that tree's own classes and kinds of array. `src` may be one too.
     """
     from ._engine import rebuilding
 
     request = _request(src=src, format=format, step=step, transforms=transforms, like=like, registry=registry)
     with request.start().running() as operation:
-        opened, ckpt = request.open(operation)
-        with explaining("load", opened.location):
-            tree = rebuilding.load(ckpt, like, into, operation)
+        source, ckpt = request.open(operation)
+        with explaining("load", source.metadata.source or "the tree"), as_asked(progress) as shown:
+            tree = rebuilding.load(ckpt, like, into, operation, shown)
             operation.check_unchanged()
         return tree
 
 
 def save(
-    tree: Any, dst: Place, *, format: str | None = None, overwrite: bool = False, registry: Registry | None = None
+    tree: Any,
+    dst: Place,
+    *,
+    format: str | None = None,
+    step: Number | None = None,
+    keep: int | None = None,
+    overwrite: bool = False,
+    progress: bool | Progress = False,
+    registry: Registry | None = None,
 ) -> Report:
-    """Write a `Checkpoint`, or a nested tree of arrays of any framework, as `convert` would."""
+    """Write a `Checkpoint`, or a nested tree of arrays of any framework, as `convert` would.
+
+    With a `step`, `dst` is a run directory, in which `keep` leaves only that many of the newest steps.
+    """
     from ._engine import live
     from ._engine.writing.plan import Destination, Plan
     from ._engine.writing.writing import Policy, carry_out
@@ -113,7 +133,10 @@ def save(
     with start_operation(registry, Notes(_as_own_keyword)).running() as operation:
         with explaining("write", destination := operation.locate(dst, is_input=False)):
             ckpt = live.flatten(tree, operation.registry)
-        return carry_out(Plan.to_save(ckpt, Destination(destination, format), operation), Policy(overwrite=overwrite))
+            format = _with_options(format, step=step, keep=keep)
+        plan = Plan.to_save(ckpt, Destination(destination, format), operation)
+        with as_asked(progress) as shown:
+            return carry_out(plan, Policy(overwrite=overwrite, progress=shown))
 
 
 def diff(
@@ -125,6 +148,7 @@ def diff(
     step: Choice = None,
     atol: float | None = None,
     rtol: float | None = None,
+    progress: bool | Progress = False,
     registry: Registry | None = None,
 ) -> Diff:
     """How `b` differs from `a`; the result is true if it does. Each is a path, a `Checkpoint` or a live tree.
@@ -133,19 +157,28 @@ def diff(
     """
     from ._engine.comparing import sides
 
-    return sides.diff(
-        _request(src=a, format=format, step=step, transforms=transforms, registry=registry), b, atol, rtol
-    )
+    request = _request(src=a, format=format, step=step, transforms=transforms, registry=registry)
+    with as_asked(progress) as shown:
+        return sides.diff(request, b, atol, rtol, shown)
 
 
 def steps(run: Place, *, format: str | None = None, registry: Registry | None = None) -> list[Number]:
-    """The numbers of a run directory's finished steps, in ascending order; none for a single checkpoint."""
-    request = _request(src=run, format=format, registry=registry)
-    found = request.every_step()
-    if found is None:
-        with request.start().running() as operation, collecting():
-            request.open(operation)  # what is no checkpoint at all is an error
-    return [each.step for each in found or () if isinstance(each.step, int | float)]
+    """The numbers of a run's finished steps, ascending; none for a single checkpoint or a run that has not begun."""
+    return _request(src=run, format=format, registry=registry).steps()
+
+
+def _with_options(format: str | None, **options: Any) -> str:
+    """A format's spec with these options too. A step is often a framework's scalar, as `state.step` is."""
+    words = [format or ""]
+    for name, value in options.items():
+        if value is not None:
+            number = value if isinstance(value, int | float | str) else _as_number(value)
+            words.append(f"{name}={number}")
+    return " ".join(words)
+
+
+def _as_number(scalar: Any) -> Number:
+    return int(scalar) if float(scalar).is_integer() else float(scalar)
 
 
 def _as_own_keyword(name: str, value: object) -> str:

@@ -11,7 +11,7 @@ from .._contract.registry import Registry, default_registry
 from .._io.location import Location, Place
 from .._ir.checkpoint import Checkpoint
 from .._ir.errors import Error
-from .._ir.notes import Notes, collecting, current_notes
+from .._ir.notes import Notes, collecting, current_notes, note
 from .inputs import Choice
 from .operation import Operation
 from .reading import sniffing
@@ -53,24 +53,36 @@ class Context:
         """Open another checkpoint. It counts as an input of the conversion, and is closed with it."""
         return open_input(self._operation, place, format, step)
 
-    def history(self, count: int) -> list[Checkpoint]:
-        """The `count` steps before the source's in its run directory, newest first."""
+    def history(self, count: int, *, inclusive: bool = False) -> list[Checkpoint]:
+        """The `count` steps before the source's in its run directory, newest first. `inclusive` starts at its own.
+
+        A final model that lies beside its run's steps, as a Trainer leaves it, is none of them and comes after all.
+        """
         operation = self._operation
-        if operation.source is None or not operation.opened or (run := operation.opened[0].run) is None:
-            raise Error("the source is one checkpoint, so it has no earlier steps", remedy="Name its run directory.")
-        current = operation.opened[0]
-        now, label = current.checkpoint.metadata.step, current.step and current.step.label
+        alone = Error("the source is one checkpoint, so it has no earlier steps", remedy="Name its run directory.")
+        if operation.source is None or not operation.opened:
+            raise alone
+        current, source = operation.opened[0], Source(operation.source, operation.source_format, operation)
+        if (run := current.run or source.run()) is None:
+            raise alone
+        now = None if current.run is None else current.checkpoint.metadata.step
+        label = current.step and current.step.label
+        own = [current.checkpoint] if inclusive and current.run is not None and count else []
         earlier = [
             step
             for step in run.steps
             if step.label == label and step.number is not None and (now is None or step.number < now)
         ]
-        if len(earlier) < count:
-            raise Error(f"{operation.source} has {len(earlier)} steps before step {now}, not {count}.")
-        source = Source(operation.source, operation.source_format, operation)
-        opened = [source.open_step(run, step) for step in earlier[:count]]
+        if len(earlier) < (wanted := count - len(own)):
+            before = "" if now is None else f" before step {now}"
+            raise Error(f"{operation.source} has {len(earlier)} steps{before}, not {wanted}.")
+        with collecting():  # what lies beside those steps, such as an optimizer's state, is no loss to the result
+            opened = [source.open_step(run, step) for step in earlier[:wanted]]
+        for each in opened:
+            if lack := each.checkpoint.metadata.partial:
+                note(f"{each.location} is only a part of a checkpoint. {lack}", loss=True)
         operation.opened += opened
-        return [each.checkpoint for each in opened]
+        return own + [each.checkpoint for each in opened]
 
     def locate(self, place: Place) -> Location:
         """The checkpoint that a shard, a side file or a bare prefix belongs to; otherwise the place itself."""

@@ -49,7 +49,7 @@ class Conversion:
 
     def __init__(
         self,
-        src: Place,
+        src: Any,
         dst: Place | None = None,
         *,
         transforms: Iterable[str | Transform] = (),
@@ -88,7 +88,8 @@ class Conversion:
         """Refuse a mistake in any spec, or a missing template, without opening a checkpoint. Gives `dst`'s options."""
         request, operation = self._request, self._operation
         with self._noting():
-            request.source(operation)
+            if not live.is_tree(request.src):
+                request.source(operation)
             for spec in request.transforms:
                 if isinstance(spec, str):
                     transforming.check(spec, operation.registry)
@@ -170,7 +171,7 @@ class Conversion:
             cluster=scheduler,
             progress=progress,
         )
-        if self._request.step == "all":
+        if self._request.step == "all" and not live.is_tree(self._request.src):
             from .writing.every_step import convert_every_step
 
             return convert_every_step(self._request, self._destination, policy)
@@ -184,7 +185,7 @@ class Conversion:
         return Destination(self._dst, self._dst_format, self._as_step)
 
     @cached_property
-    def _result(self) -> tuple[Opened, Checkpoint]:
+    def _result(self) -> tuple[Checkpoint, Checkpoint]:
         return self._request.open(self._operation)
 
     @cached_property

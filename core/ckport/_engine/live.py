@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
 import sys
@@ -20,6 +21,7 @@ from .._ir.errors import Error
 from .._ir.matching import suggest
 from .._ir.paths import Path, quote_path
 from .._ir.tensor import Tensor, allocate, blaming
+from .progress import Progress, show_no_progress
 
 
 @dataclass(frozen=True)
@@ -74,23 +76,33 @@ def is_place(value: object) -> bool:
     return isinstance(value, str | os.PathLike | Location)
 
 
+def is_tree(source: object) -> bool:
+    """Whether a source is data. What is surely a mistake for a path is not: None, a file, or a list of paths."""
+    if isinstance(source, list | tuple) and source and all(map(is_place, source)):
+        return False
+    return not (source is None or is_place(source) or isinstance(source, bytes | int | float | io.IOBase))
+
+
 def flatten(tree: Any, registry: Registry) -> Checkpoint:
     return Bridges(registry).flatten(tree)
 
 
-def arrays(ckpt: Checkpoint, tensors: Iterable[Tensor], memory: int) -> dict[Tensor, Any]:
+def arrays(ckpt: Checkpoint, tensors: Iterable[Tensor], memory: int, progress: Progress) -> dict[Tensor, Any]:
     """Tensors as NumPy arrays. A tie is read once."""
     import numpy as np
 
     def fill(tensor: Tensor, start: int, stop: int, raw: Any) -> None:
         with blaming(tensor):
             scheduler.data(tensor).fill(start, stop, raw[start:stop])
+        advance(stop - start)
 
     found = dict.fromkeys(tensors)
+    advance = progress("Loading", sum(tensor.nbytes for tensor in found))
     with naming_tensors(ckpt), Scheduler(found, memory) as scheduler:
         for tensor in found:
             if 0 < tensor.data.size < SMALL:
                 found[tensor] = np.ndarray(tensor.shape, dtypes.to_numpy(tensor.dtype), scheduler.read(tensor)).copy()
+                advance(tensor.nbytes)
                 continue
             with blaming(tensor):
                 _check_shape(tensor)
@@ -122,11 +134,11 @@ def check_dtypes(tensors: Iterable[tuple[Path, Tensor]], bridge: Bridge) -> None
             raise
 
 
-def materialise(ckpt: Checkpoint, bridge: Bridge | None, memory: int) -> Any:
+def materialise(ckpt: Checkpoint, bridge: Bridge | None, memory: int, progress: Progress = show_no_progress) -> Any:
     """Plain containers of a framework's arrays, or of NumPy's."""
     if bridge is not None:
         check_dtypes(ckpt.tensors.items(), bridge)
-    found = arrays(ckpt, ckpt.tensors.values(), memory)
+    found = arrays(ckpt, ckpt.tensors.values(), memory, progress)
     if bridge is not None:
         for tensor in found:  # one at a time, so that a framework that copies does not double the memory
             found[tensor] = bridge.from_numpy(found[tensor])

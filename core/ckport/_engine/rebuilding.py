@@ -13,15 +13,16 @@ from .._ir.tensor import Tensor
 from .._ir.tree import VALUES, Node, expand_python
 from . import like, live
 from .operation import Operation
+from .progress import Progress
 
 
-def load(ckpt: Checkpoint, reference: Any, into: str | None, operation: Operation) -> Any:
+def load(ckpt: Checkpoint, reference: Any, into: str | None, operation: Operation, progress: Progress) -> Any:
     """The tree that `ckport.load` returns."""
     bridges = live.Bridges(operation.registry)
     target = None if into is None or into == "numpy" else bridges[into]
     if operation.like is None or live.is_place(reference) or isinstance(reference, Checkpoint):
-        return live.materialise(ckpt, target, operation.memory)
-    rebuilder = _Rebuilder(ckpt, operation.like, operation, bridges, target, keep_kinds=into is None)
+        return live.materialise(ckpt, target, operation.memory, progress)
+    rebuilder = _Rebuilder(ckpt, operation.like, operation, bridges, target, progress, keep_kinds=into is None)
     return rebuilder.build(reference, ())
 
 
@@ -33,6 +34,7 @@ class _Rebuilder:
         operation: Operation,
         bridges: live.Bridges,
         target: live.Bridge | None,
+        progress: Progress,
         keep_kinds: bool,
     ) -> None:
         self._wanted, self._bridges, self._target, self._keep_kinds = wanted, bridges, target, keep_kinds
@@ -42,7 +44,7 @@ class _Rebuilder:
         tensors = {path: leaf for path, leaf in self._found.items() if type(leaf) is Tensor}
         if target is not None:
             live.check_dtypes(tensors.items(), target)
-        self._arrays = live.arrays(ckpt, tensors.values(), self._memory)
+        self._arrays = live.arrays(ckpt, tensors.values(), self._memory, progress)
         # What the template keeps apart must not share memory, even if the checkpoint ties it.
         self._users: dict[Tensor, set[object]] = {}
         for path, tensor in tensors.items():

@@ -53,7 +53,7 @@ class Metadata:
     partial: str | None = None
 
 
-class Checkpoint(Mapping[Path, Leaf]):
+class Checkpoint(Mapping[Any, Leaf]):  # its keys are paths, but a string finds one too
     """Leaves by path, with the kinds of their containers in a side table that every method keeps right.
 
     >>> ckpt = Checkpoint.from_tree({"layers": [{"rate": 0.5}, ()], "step": 3})

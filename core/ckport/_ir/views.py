@@ -66,4 +66,5 @@ class ByName(dict[Path, Value]):
         return key in self._paths if isinstance(key, str) else super().__contains__(key)
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return super().get(self._paths.get(key, key) if isinstance(key, str) else key, default)
+        path: Any = self._paths.get(key) if isinstance(key, str) else key
+        return super().get(path, default)

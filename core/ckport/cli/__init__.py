@@ -17,6 +17,7 @@ from .._contract.registry import Registry
 from .._ir.display import abridged
 from .._ir.errors import Error
 from .._ir.notes import Notes, noting
+from . import completion
 from .flags import as_flag
 
 _OWN_COMMANDS = {
@@ -43,6 +44,7 @@ def _terminate(*_: object) -> None:
 def main(words: Sequence[str] | None = None) -> int:
     if words is None:  # the process is ours
         words = sys.argv[1:]
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the scheduler keeps every core busy by itself
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)  # nor need they be searched once more at exit
     common = _common_arguments().parse_known_args(words)[0]
@@ -108,12 +110,20 @@ def _common_arguments() -> argparse.ArgumentParser:
 
 
 def _parser(words: Sequence[str], registry: Registry) -> argparse.ArgumentParser:
+    """With the arguments of the command among the words. A script for completion needs those of every command."""
     parser = argparse.ArgumentParser(
         "ckport",
         description="Open, reshape and convert machine-learning checkpoints without their framework.",
         epilog="Exit status: 0 for success, 1 for a difference that was looked for, 2 for an error.",
     )
     parser.add_argument("--version", action="version", version=f"ckport {__version__}")
+    parser.add_argument(
+        completion.FLAG,
+        action=completion.PrintScript,
+        const=registry,
+        choices=completion.SHELLS,
+        help="print a script that makes the shell complete ckport's arguments",
+    )
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     commands = {
         **_OWN_COMMANDS,
@@ -125,7 +135,7 @@ def _parser(words: Sequence[str], registry: Registry) -> argparse.ArgumentParser
         about = entry.summary and f"{entry.summary[0].upper()}{entry.summary[1:]}."
         listed = entry.summary.replace("%", "%%")  # argparse takes it for a format string
         subparser = subparsers.add_parser(name, help=listed, description=about, allow_abbrev=False, parents=common)
-        if name == chosen:  # only this one is imported
+        if name == chosen or completion.FLAG in words:  # no other is imported
             command = entry.load()(registry)
             command.configure(subparser)
             subparser.set_defaults(run=command.run)

@@ -7,6 +7,7 @@ from typing import Any
 from .._contract.commands import Command
 from .._engine.comparing.result import Change, Diff
 from .._engine.comparing.sides import diff
+from .._engine.progress import progress_bar
 from . import options
 from .inspect import plain
 
@@ -22,7 +23,8 @@ class DiffCommand(Command):
 
     def run(self, arguments: Namespace) -> int:
         other = options.place(arguments.dst, arguments.dst_option, self.registry)
-        found = diff(options.request(arguments, self.registry), other, arguments.atol, arguments.rtol)
+        with progress_bar() as progress:
+            found = diff(options.request(arguments, self.registry), other, arguments.atol, arguments.rtol, progress)
         if arguments.json:
             self.show_json(_as_json(found))
         else:

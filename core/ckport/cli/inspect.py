@@ -8,14 +8,18 @@ from typing import Any
 from .._contract.commands import Command
 from .._engine.comparing.measuring import is_number, measure, sha256
 from .._engine.inputs import Opened
+from .._engine.progress import progress_bar
 from .._io.scheduler import Scheduler
 from .._ir.checkpoint import Checkpoint, naming_tensors
 from .._ir.display import columns
 from .._ir.errors import explaining
 from .._ir.outline import outline, totals
 from .._ir.tensor import Tensor
+from .._ir.text import some
 from .._ir.tree import Empty, Opaque
 from . import options
+
+_LISTED_STEPS = 40  # --json has them all
 
 
 class InspectCommand(Command):
@@ -28,11 +32,12 @@ class InspectCommand(Command):
     def run(self, arguments: Namespace) -> int:
         request = options.request(arguments, self.registry)
         with request.start().running() as operation:
-            opened, ckpt = request.open(operation)
+            ckpt = request.open(operation)[1]
+            opened = operation.opened[0]
             measured = ckpt.tensors.values() if arguments.hash or arguments.stats else ()
             with explaining("read", opened.location):
-                with naming_tensors(ckpt), Scheduler(memory=operation.memory) as scheduler:
-                    facts = measure(measured, lambda tensor: _facts(tensor, arguments), scheduler)
+                with naming_tensors(ckpt), Scheduler(memory=operation.memory) as scheduler, progress_bar() as progress:
+                    facts = measure(measured, lambda tensor: _facts(tensor, arguments), scheduler, progress)
                 operation.check_unchanged()
         if arguments.json:
             self.show_json(_as_json(opened, ckpt, facts))
@@ -74,7 +79,7 @@ def _heading(opened: Opened, ckpt: Checkpoint) -> list[str]:
             " ".join(str(each) for each in (step.label, step.number) if each is not None) or step.location.name
             for step in opened.run.steps
         ]
-        lines.append(f"steps: {', '.join(names)}")
+        lines.append(f"steps: {some(names, _LISTED_STEPS)}")
     return lines
 
 

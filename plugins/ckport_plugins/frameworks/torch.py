@@ -35,9 +35,11 @@ class Torch(Framework):
             )
         if hasattr(value, "full_tensor"):
             raise Error("a DTensor holds only this rank's shard", remedy="Call its full_tensor() on every rank first.")
-        if value.is_meta or not value.numel():
+        if not value.numel():
             return _tensor(value, dtype)
-        view = value.device, value.data_ptr(), dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
+        # On the meta device nothing has an address, but tied weights still share their storage.
+        start = (value.untyped_storage(), value.storage_offset()) if value.is_meta else value.data_ptr()
+        view = value.device, start, dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
         if view not in self._views:
             self._views[view] = value, _tensor(value, dtype)
         return self._views[view][1]

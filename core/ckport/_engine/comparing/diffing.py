@@ -19,6 +19,7 @@ from ..._ir.paths import Path, untyped
 from ..._ir.recipes.computing import as_array
 from ..._ir.tensor import Tensor
 from ..._ir.tree import Empty, Leaf, describe
+from ..progress import Progress, show_no_progress
 from . import renames
 from .folded import without_equal_values
 from .measuring import is_number
@@ -55,11 +56,17 @@ class _Errors(NamedTuple):
         return _Errors(self.differing + other.differing, *largest)
 
 
-def compare(a: Checkpoint, b: Checkpoint, tolerance: Tolerance | None, scheduler: Scheduler) -> Diff:
+def compare(
+    a: Checkpoint,
+    b: Checkpoint,
+    tolerance: Tolerance | None,
+    scheduler: Scheduler,
+    progress: Progress = show_no_progress,
+) -> Diff:
     a, b, equal = without_equal_values(a, b, untyped=True)
     shared, removed, added = _pair(a, b)
     changed, tolerated = list[Change](), list[Change]()
-    found = scan(dict.fromkeys((a[old], b[new]) for old, new in shared.items()), tolerance, scheduler)
+    found = scan(dict.fromkeys((a[old], b[new]) for old, new in shared.items()), tolerance, scheduler, progress)
     for old, new in shared.items():
         if change := _change(old, a[old], b[new], found, tolerance):
             within = tolerance is not None and change.differing == 0
@@ -116,7 +123,10 @@ def _number_errors(a: float, b: float, tolerance: Tolerance | None) -> _Errors:
 
 
 def scan(
-    pairs: Iterable[tuple[Leaf, Leaf]], tolerance: Tolerance | None, scheduler: Scheduler
+    pairs: Iterable[tuple[Leaf, Leaf]],
+    tolerance: Tolerance | None,
+    scheduler: Scheduler,
+    progress: Progress = show_no_progress,
 ) -> dict[tuple[Leaf, Leaf], _Errors]:
     """The errors of the pairs of tensors that can be compared element by element and are not identical."""
     parts: defaultdict[tuple[Leaf, Leaf], list[_Errors]] = defaultdict(list)
@@ -125,8 +135,10 @@ def scan(
         for ours, theirs in zip(_blocks(a, start, stop, scheduler), _blocks(b, start, stop, scheduler), strict=True):
             if a.dtype != b.dtype or ours != theirs:
                 parts[a, b].append(_block_errors(a, b, ours, theirs, tolerance))
+        advance((stop - start) * dtypes.itemsize(a.dtype))
 
     comparable = [(a, b) for a, b in pairs if type(a) is Tensor and type(b) is Tensor and _is_comparable(a, b)]
+    advance = progress("Comparing", sum(a.nbytes for a, _ in comparable))
     scheduler.add(tensor for pair in comparable for tensor in pair)
     for a, b in comparable:
         if not a.nbytes and a.dtype != b.dtype:

@@ -8,6 +8,7 @@ from ..._contract.entries import FormatEntry
 from ..._contract.formats import Step
 from ..._io.location import Location
 from ..._ir.errors import Error
+from ..._ir.text import some
 from ..names import Name, Series, parse_name
 from ..operation import Operation
 from . import sniffing
@@ -54,4 +55,4 @@ def one_series(series: list[Series], prefix: str | None) -> Series | None:
 
 def several(names: list[str], prefixes: list[str]) -> Error:
     remedy = f"the option prefix=, as in 'prefix={prefixes[0]}'" if len(set(prefixes)) > 1 else "the format's name"
-    return Error(f"it holds several series of steps: {', '.join(names)}", remedy=f"Choose one by {remedy}.")
+    return Error(f"it holds several series of steps: {some(names, 8)}", remedy=f"Choose one by {remedy}.")

@@ -45,7 +45,7 @@ class _Run:
         with self._planned(self._steps[-1]) as plan:
             self._last = plan.placement
         # Every step joins the series that is there now, so the directory is searched once.
-        self._destination = dataclasses.replace(destination, series=self._last.series)
+        self._destination = dataclasses.replace(destination, beside=self._last)
         self._prune = self._apply_keep(self._last)
 
     def foresee(self) -> list[Report]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,21 +13,35 @@ from ..._contract.bound import BoundFormat, Number, parse_options, write_options
 from ..._contract.entries import FormatEntry
 from ..._contract.formats import Step
 from ..._contract.specs import split_spec
+from ..._io.draft import Rehearsal
 from ..._io.location import Location, located
 from ..._ir.checkpoint import Checkpoint
+from ..._ir.data import Data
 from ..._ir.errors import Damaged, Error
 from ..._ir.notes import argument, collecting, note
+from ..._ir.tensor import Tensor
 from ..._ir.text import some
 from ..names import Series
 from ..operation import Operation
 from ..reading import runs, sniffing
 from ..reading.opening import Source, are_pieces
 from ..reading.series import all_series, one_series
+from .lowering import lower
+
+_RUN_OPTIONS = ("step", "keep", "prefix")
+_SUFFIX = re.compile(r"\.[A-Za-z]\w*$")  # unlike the end of qwen2.5-7b
 
 
-def choose_format(ckpt: Checkpoint, destination: Location, spec: str | None, operation: Operation) -> BoundFormat:
+def choose_format(
+    ckpt: Checkpoint, destination: Location, spec: str | None, operation: Operation, *, as_step: bool = False
+) -> BoundFormat:
     name, words = split_spec(spec or "")
     entry = _by_suffix(ckpt, destination, operation) if name is None else operation.registry.formats[name]
+    if entry is None:
+        is_run = as_step or any(word.key in _RUN_OPTIONS for word in words)
+        entry = _for_directory(ckpt, destination, operation, is_run=is_run)
+    if entry is None:
+        raise _undecided(ckpt, operation)
     if not entry.writes:
         raise Error(f"the format {entry} can only be read", remedy="`ckport plugins` lists those that can be written.")
     entry.require()
@@ -35,7 +50,7 @@ def choose_format(ckpt: Checkpoint, destination: Location, spec: str | None, ope
     )
 
 
-def _by_suffix(ckpt: Checkpoint, destination: Location, operation: Operation) -> FormatEntry:
+def _by_suffix(ckpt: Checkpoint, destination: Location, operation: Operation) -> FormatEntry | None:
     writers = [entry for entry in operation.registry.formats.values() if entry.writes]
     fitting = {e: len(suffix) for e in writers for suffix in e.suffixes if destination.name.lower().endswith(suffix)}
     for entry in fitting:  # a refinement stays one for as long as the tree is still its kind
@@ -50,9 +65,42 @@ def _by_suffix(ckpt: Checkpoint, destination: Location, operation: Operation) ->
         raise Error(
             f"its suffix could mean {' or '.join(map(str, best))}", remedy=f"Choose one with {argument('dst_format')}."
         )
+    return None
+
+
+def _for_directory(
+    ckpt: Checkpoint, destination: Location, operation: Operation, *, is_run: bool
+) -> FormatEntry | None:
+    """The format of the steps that a directory has, or else the source's. None if the destination may be a file."""
+    formats, source = operation.registry.formats, ckpt.metadata.source
+    own = formats.get(ckpt.metadata.format or "")
+    if own is not None and not own.writes:
+        own = None
+    if not is_run and not destination.wants_directory:
+        # As with cp -r, a new name for a directory is a directory, unless it looks like a file's.
+        is_copy = own is not None and own.checked.holds.directory and source is not None and source.is_dir()
+        return own if is_copy and not _SUFFIX.search(destination.name) else None
+    with collecting(), suppress(Error):
+        run = Source(Location(destination), None, operation).run()
+        if run is not None and (run.series is None or run.series.is_named_as_steps):
+            used = run.format if run.series is None else run.series.format
+            is_itself_one = not is_run and sniffing.is_checkpoint(destination, operation)
+            if used is not None and used.writes and not is_itself_one:
+                return own if own is not None and own.refines == used.name else used
+    if operation.source is None and ckpt.metadata.format is None:  # a live tree
+        return next((entry for entry in formats.values() if _holds_any_tree(entry, operation)), None)
+    return own
+
+
+def _holds_any_tree(entry: FormatEntry, operation: Operation) -> bool:
+    return entry.writes and any(each.holds.record for each in sniffing.loadable([entry], operation))
+
+
+def _undecided(ckpt: Checkpoint, operation: Operation) -> Error:
+    writers = [entry for entry in operation.registry.formats.values() if entry.writes]
     suffixes = dict.fromkeys(entry.suffixes[0] for entry in writers if entry.suffixes)
     example = ckpt.metadata.format if ckpt.metadata.format in {entry.name for entry in writers} else "FORMAT"
-    raise Error(
+    return Error(
         "its name does not tell the format",
         remedy=f"Pass {argument('dst_format', example)}, or end the name in {' '.join(suffixes)}.",
     )
@@ -66,6 +114,7 @@ class Placement:
     step: Number | None = None
     series: list[Series] = field(default_factory=list)  # those that its run directory holds
     joined: Series | None = None
+    is_bare: bool = False  # it starts a series of directories, whose names have no file's suffix
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -121,15 +170,17 @@ def place(
     operation: Operation,
     *,
     as_step: bool,
-    series: list[Series] | None,
+    beside: Placement | None,
 ) -> Placement:
     entry, options = writer.entry, writer.options
     placement = Placement(destination, writer, operation)
     if placement.keep is not None and placement.keep < 1:
         raise Error("keep= must be at least 1.")
     required = writer.needs_step
-    asked = as_step or required or bool(options.keys() & {"step", "keep", "prefix"})
-    if series is None:
+    asked = as_step or required or bool(options.keys() & _RUN_OPTIONS)
+    if beside is not None:
+        series = beside.series
+    else:
         series = [] if writer.has_layout or not destination.is_dir() else all_series(destination, operation)
     if not asked and destination.wants_directory and not writer.has_layout:
         asked = _is_meant_as_run(placement, series)
@@ -149,6 +200,10 @@ def place(
     if not writer.has_layout:
         placement.joined = _series_to_join(placement, series)
         placement.target = _next_name(destination, placement.joined, step, writer)
+        if placement.joined is None:
+            placement.is_bare = _loses_suffix(ckpt, placement) if beside is None else beside.is_bare
+        if placement.is_bare:
+            placement.target = _without_suffix(placement.target, entry)
     return placement
 
 
@@ -188,6 +243,31 @@ def _next_name(directory: Location, series: Series | None, step: Number, writer:
     target = directory / series.name(step)
     is_directory = series.format is writer.entry and series.steps[0].location.is_dir()
     return located(target.view, target.address._replace(has_slash=is_directory))
+
+
+def _loses_suffix(ckpt: Checkpoint, placement: Placement) -> bool:
+    """Whether the step is a directory, in a format that usually makes a file. Any other may be known by its suffix."""
+    writer = placement.writer
+    if not writer.holds.directory or writer.entry.step_name.endswith("{}") or not _is_directory_step(ckpt, placement):
+        return False
+    plainest = dataclasses.replace(placement, writer=dataclasses.replace(writer, options={}))
+    return _is_directory_step(Checkpoint({"w": Tensor("float32", (1,), Data.of(bytes(4)))}), plainest) is False
+
+
+def _is_directory_step(ckpt: Checkpoint, placement: Placement) -> bool | None:
+    """By a rehearsal of the write. None if that fails, which the real one will report."""
+    writer, target, step = placement.writer, Location(placement.target), placement.step
+    with collecting(), suppress(Error):
+        rehearsal = Rehearsal(target)
+        prepared = writer.prepare(ckpt, target, step)
+        writer.write(lower(prepared, writer.holds, writer.name, writer.options), rehearsal.target, step)
+        return any(name.startswith(f"{target.name}/") for name in rehearsal.created.names)
+    return None
+
+
+def _without_suffix(step: Location, entry: FormatEntry) -> Location:
+    bare = step.parent / step.name.removesuffix(entry.step_name.partition("{}")[2])
+    return located(bare.view, bare.address._replace(has_slash=True))
 
 
 def _with_files(steps: list[Step], placement: Placement) -> list[Step]:

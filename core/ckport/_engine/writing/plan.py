@@ -13,8 +13,6 @@ from ..._ir.checkpoint import Checkpoint
 from ..._ir.errors import Bug, Damaged, explaining
 from ..._ir.notes import collecting
 from .. import like
-from ..inputs import Opened
-from ..names import Series
 from ..operation import Operation
 from ..reading import completeness, opening
 from . import removal
@@ -30,7 +28,7 @@ class Destination:
     place: Place
     format: str | None = None
     as_step: bool = False  # it is a run directory, to which the result is added
-    series: list[Series] | None = None  # those in that directory, if they are known
+    beside: Placement | None = None  # that of another step in that directory, if one is settled
 
 
 @dataclass
@@ -44,23 +42,24 @@ class Plan:
     def to_save(cls, ckpt: Checkpoint, destination: Destination, operation: Operation) -> Plan:
         target = operation.locate(destination.place, is_input=False)
         with explaining("write", target):
-            writer = choose_format(ckpt, target, destination.format, operation)
+            writer = choose_format(ckpt, target, destination.format, operation, as_step=destination.as_step)
         with explaining("write", target, plugin=str(writer)), operation.storage.caching_stats():
-            placement = place(ckpt, target, writer, operation, as_step=destination.as_step, series=destination.series)
+            placement = place(ckpt, target, writer, operation, as_step=destination.as_step, beside=destination.beside)
             removal.refuse_part(placement, ckpt.metadata.source)
             numbered = ckpt if placement.step is None else ckpt.with_metadata(step=placement.step)
             prepared = writer.prepare(numbered, Location(placement.target), placement.step)
             return cls(placement, ckpt, prepared, lower(prepared, writer.holds, writer.name, writer.options))
 
     @classmethod
-    def to_convert(cls, source: Opened, result: Checkpoint, destination: Destination, operation: Operation) -> Plan:
+    def to_convert(cls, source: Checkpoint, result: Checkpoint, destination: Destination, operation: Operation) -> Plan:
         """Unlike a tree that a program saves, a file's content must be shown to be whole."""
-        others = [each for each in operation.opened[1:] if each.checkpoint is not operation.like]
-        completeness.refuse_piece(source, others)
+        if operation.source is not None:
+            first, *others = operation.opened
+            completeness.refuse_piece(first, [each for each in others if each.checkpoint is not operation.like])
         if operation.like is not None:
             result = like.conform(result, operation.like, operation.registry)
         plan = cls.to_save(result, destination, operation)
-        plan.source = source.checkpoint
+        plan.source = source
         with explaining("write", plan.placement.target):
             completeness.check_bytes(result, plan.native, plan.placement.writer.name, operation)
         return plan
