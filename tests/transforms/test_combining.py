@@ -59,7 +59,7 @@ def test_average_sums_in_float64_and_takes_integers_from_the_source(saved, dtype
 def test_average_last_counts_back_from_the_chosen_step(saved):
     for step in (8, 9, 10, 11):
         saved({"w": np.full(1, step, "f4")}, "run", format=f"flax step={step}")
-    with pytest.warns(ckport.Note, match=r"steps \[10, 9\]"):
+    with pytest.warns(ckport.Note, match=r"steps 11, 10, 9 "):
         assert ckport.load("run", transforms=["average last=3"])["w"] == 10
     with pytest.warns(ckport.Note, match=r"steps \[9\]"):
         assert ckport.load("run", transforms=["average last=2"], step=10)["w"] == 9.5

@@ -45,6 +45,10 @@ EXAMPLES = {
     "reshape": ({"query": dense(768, 24)}, []),
     "index": ({"opt_state": [floats(2, 3)]}, []),
     "merge-axes": ({"w": floats(2, 3, 4)}, []),
+    "slice": ({"embed_tokens.weight": floats(32064, 1), "lm_head.weight": floats(32064, 1)}, []),
+    "pad": ({"embed_tokens.weight": floats(32000, 1), "lm_head.weight": floats(32000, 1)}, []),
+    "keep-layers": ({f"layers.{number}.weight": floats(2) for number in range(4)}, ["layers.2.*"]),
+    "lora": ({"fc.weight": floats(3, 2), "fc.bias": floats(3)}, []),
     "chunk": ({"qkv": dense(2, 6)}, []),
     "concat": ({f"{name}_proj.weight": floats(2, 2) for name in "qkv"}, []),
     "stack-layers": ({"Block_0": dense(2, 3), "Block_1": dense(2, 3)}, []),
@@ -75,6 +79,8 @@ class TestBuiltInTransforms(TransformContract):
         for name in ("member_b", "member_c", "other.pt", "fresh_init.msgpack"):
             ckport.save(variables(), name, format="flax")
         ckport.save({"weights": [decoder()]}, "policy.pkl", format="pickle")
+        ckport.save({"fc.lora_A.weight": floats(1, 2), "fc.lora_B.weight": floats(3, 1)}, "adapter/adapter_model.bin")
+        (tmp_path / "adapter/adapter_config.json").write_text('{"r": 1, "lora_alpha": 2}')
         self.tree, self.drops = EXAMPLES[request.param]
         self.transform = shlex.split(re.search("Example: -t (.*)", inspect.getdoc(BUILT_IN[request.param].load()))[1])[
             0

@@ -21,6 +21,12 @@ _SUMMARIES = {
         "index": "take one member out of a stack",
         "merge-axes": "make neighbouring axes one",
     },
+    "resizing": {
+        "slice": "keep a range of an axis",
+        "pad": "lengthen an axis, such as a vocabulary",
+    },
+    "layers": {"keep-layers": "keep some layers, and number them anew"},
+    "lora": {"lora": "fold a PEFT adapter into its base"},
     "fusing": {
         "chunk": "take a fused tensor apart, such as qkv",
         "concat": "fuse tensors, such as q, k and v",

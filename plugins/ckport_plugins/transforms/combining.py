@@ -2,13 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
-from ckport import Checkpoint, Context, Error, Kind, Node, Path, Tensor, Transform, argument, dtypes, note, quote_path
+from ckport import (
+    Checkpoint,
+    Context,
+    Error,
+    Kind,
+    Node,
+    Path,
+    Tensor,
+    Transform,
+    argument,
+    dtypes,
+    note,
+    path_text,
+    quote_path,
+)
+from ckport.text import some
 
 from .common import exists, from_nodes, listed, located, stacked
+from .lora import has_lora_names
 
 _MOST_LISTED = 24
 
@@ -26,12 +43,19 @@ def stack(*others: Checkpoint, at: Path = (), step: str | None = None) -> Transf
 
 
 def average(
-    *others: Checkpoint, last: int | None = None, at: Path = (), step: str | None = None, context: Context
+    *others: Checkpoint,
+    last: int | None = None,
+    weights: tuple[float, ...] = (),
+    normalize: bool = True,
+    at: Path = (),
+    step: str | None = None,
+    context: Context,
 ) -> Transform:
     """Average each floating-point tensor with those of the OTHERS, or over the last= steps of the source's run.
 
     The sum is taken in float64, and the result has the source's dtype. Integers and plain values come from the source.
-    at= limits it to one subtree; step= is the others' step.
+    weights= has one for each checkpoint, the source's or the newest step's first. They are divided by their sum, unless
+    that is 0 or normalize=false. at= limits it to one subtree; step= is the others' step.
 
     Example: -t 'average other.pt'
     """
@@ -43,14 +67,23 @@ def average(
                 f"last= counts steps back from the source's, which {argument('step')} chooses",
                 remedy="It is 1 or more.",
             )
-        others = tuple(context.history(last - 1))
-        note(f"average took the source and steps {[other.metadata.step for other in others]} of its run.")
+        others = tuple(context.history(last, inclusive=True))
+        note(f"average took the steps {some((other.metadata.step for other in others), 12)} of the source's run.")
+    shares, divisor = _shares(weights, last or len(others) + 1, normalize)
 
     def fits(ours: Tensor, theirs: Tensor) -> bool:
         wide = _accumulator(ours)
         return wide is None or (wide, ours.shape) == (_accumulator(theirs), theirs.shape)
 
-    return _across(others, at, _mean, fits)
+    def apply(ckpt: Checkpoint) -> Checkpoint:
+        rest, factors = others, shares
+        if last is not None and others[0].metadata.source == ckpt.metadata.source:
+            rest = others[1:]
+        elif last is not None:  # the source is the run's final model, which gives only what is not averaged
+            factors = (0.0, *shares)
+        return _across(rest, at, partial(_mean, factors, divisor), fits)(ckpt)
+
+    return apply
 
 
 def merge(other: Checkpoint, *, at: Path = (), step: str | None = None) -> Transform:
@@ -62,6 +95,8 @@ def merge(other: Checkpoint, *, at: Path = (), step: str | None = None) -> Trans
     """
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
+        if has_lora_names(other) and not has_lora_names(ckpt):
+            _point_to_lora(ckpt, other)
         root, theirs = _meeting(ckpt, other, at)
         tree, filled = theirs.to_nodes(), [root]
         if exists(ckpt, root):
@@ -70,30 +105,65 @@ def merge(other: Checkpoint, *, at: Path = (), step: str | None = None) -> Trans
         result = ckpt.graft(root, from_nodes(tree, ckpt))
         leaves = [path for path in result if path not in ckpt]
         names = leaves if len(leaves) <= _MOST_LISTED else filled
-        note(f"merge filled from {_name(other)}: {listed(names, len(names)) or 'nothing, as nothing is missing'}.")
+        note(f"merge filled from {_name(other)}: {listed(names, _MOST_LISTED) or 'nothing, as nothing is missing'}.")
         return result
 
     return apply
+
+
+def _point_to_lora(ckpt: Checkpoint, adapter: Checkpoint) -> None:
+    """Only a model that PEFT has wrapped has any use for the adapter's own names."""
+    remedy = f"To fold it into the weights, pass {argument('transforms', f'lora {_name(adapter)}')}."
+    ours, theirs = (any(path_text(path).startswith("base_model") for path in each.tensors) for each in (ckpt, adapter))
+    if theirs and not ours:
+        raise Error("that is a LoRA adapter, and merge would only put its tensors beside the model's", remedy=remedy)
+    note(f"merge put the adapter's tensors beside the model's. {remedy}")
 
 
 def _accumulator(tensor: Tensor) -> str | None:
     return "float64" if dtypes.is_float(tensor.dtype) else "complex128" if tensor.dtype.startswith("complex") else None
 
 
-def _mean(tensors: Sequence[Tensor]) -> Tensor:
+def _shares(weights: tuple[float, ...], count: int, normalize: bool) -> tuple[tuple[float, ...], float]:
+    """What each checkpoint is multiplied by, and what their sum is divided by."""
+    if weights and len(weights) != count:
+        raise Error(f"weights= has {len(weights)} numbers for {count} checkpoints", remedy="The source's comes first.")
+    if weights and (not any(weights) or not all(map(math.isfinite, weights))):
+        raise Error("weights= must be finite numbers, and not all 0.")
+    shares = weights or (1.0,) * count
+    total = math.fsum(shares)
+    if not normalize or abs(total) < 1e-12 * max(map(abs, shares)):  # a difference, such as a task vector
+        return shares, 1.0
+    if weights and not math.isclose(total, 1):
+        note(f"average divided the weights by their sum, {total:g}. normalize=false takes them as they are.")
+    return shares, total
+
+
+def _mean(shares: Sequence[float], divisor: float, tensors: Sequence[Tensor]) -> Tensor:
     first, wide = tensors[0], _accumulator(tensors[0])
-    return first if wide is None else Tensor.from_function(partial(_mean_of_blocks, wide), *tensors, elementwise=True)
+    if wide is None:
+        return first
+    # What counts for nothing is not read, and its NaNs stay out.
+    counting = [tensor for tensor, share in zip(tensors, shares, strict=True) if share]
+    mean = partial(_mean_of_blocks, wide, first.dtype, tuple(filter(None, shares)), divisor)
+    return Tensor.from_function(mean, *counting, dtype=first.dtype, elementwise=True)
 
 
-def _mean_of_blocks(wide: str, *blocks: Any) -> Any:
+def _mean_of_blocks(wide: str, dtype: str, shares: Sequence[float], divisor: float, *blocks: Any) -> Any:
     import numpy as np
 
     with np.errstate(all="ignore"):
-        total = blocks[0].astype(wide)
-        for block in blocks[1:]:
-            total += block.astype(wide)
-        total /= len(blocks)
-        return total.astype(blocks[0].dtype)
+        pairs = zip(blocks, shares, strict=True)
+        terms = (block.astype(wide) if share == 1 else block.astype(wide) * share for block, share in pairs)
+        total = next(terms)
+        for term in terms:
+            total += term
+        total /= divisor
+        result = total.astype(dtypes.to_numpy(dtype))
+        can_overflow = sum(map(abs, shares)) > abs(divisor) * (1 + 1e-9)  # a true mean lies between its terms
+        if can_overflow and (np.isfinite(total) & ~np.isfinite(result)).any():
+            note(f"With these weights, some values overflow {dtype}.", loss=True)
+        return result
 
 
 def _across(

@@ -6,17 +6,14 @@ spec serves torch's `attn.qkv.weight` and Flax's `attn/qkv/kernel`.
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate, pairwise
-from typing import NamedTuple
 
-from ckport import Checkpoint, Error, Kind, Leaf, Path, Pattern, Tensor, Transform, parse_path, path_text, quote_path
+from ckport import Checkpoint, Error, Leaf, Path, Pattern, Tensor, Transform, quote_path
 
-from .common import checked_axis, listed, member, naming, retyped, stacked
-
-_NUMBER = "{}"
+from .common import checked_axis, member, naming, stacked
+from .hits import NUMBER, Hit, Placed, check_layer, find, rebuilt
 
 
 def chunk(
@@ -47,8 +44,8 @@ def chunk(
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
         cut = cache(pieces)  # a tie stays one
-        hits = _find(ckpt, [name], patterns, optional)
-        return _rebuilt(ckpt, {hit.path: _scattered(ckpt, hit, parts, cut) for hit in hits})
+        hits = find(ckpt, [name], patterns, optional)
+        return rebuilt(ckpt, {hit.path: _scattered(ckpt, hit, parts, cut) for hit in hits})
 
     return apply
 
@@ -63,7 +60,7 @@ def concat(parts: tuple[str, ...], name: str, *patterns: Pattern, axis: int, opt
     _check_parts(parts)
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
-        hits = _find(ckpt, parts, patterns, optional)
+        hits = find(ckpt, parts, patterns, optional)
         return _gathered(ckpt, hits, lambda _: parts, name, lambda tensors: Tensor.concat(tensors, axis))
 
     return apply
@@ -78,7 +75,7 @@ def stack_layers(
 
     Example: -t 'stack-layers Block_{} blocks'
     """
-    _check_layer(layer)
+    check_layer(layer)
 
     def join(tensors: Sequence[Tensor]) -> Tensor:
         if other := next((tensor for tensor in tensors if str(tensor) != str(tensors[0])), None):
@@ -86,7 +83,7 @@ def stack_layers(
         return stacked(tensors, axis)
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
-        hits = _find(ckpt, [layer], patterns, optional)
+        hits = find(ckpt, [layer], patterns, optional)
         stacks: dict[str, set[str]] = {}  # an encoder and a decoder may differ in depth
         for hit in hits:
             stacks.setdefault(hit.before, set()).add(hit.name)
@@ -110,47 +107,25 @@ def unstack_layers(
 
     Example: -t 'unstack-layers blocks Block_{}'
     """
-    _check_layer(layer)
+    check_layer(layer)
 
     def pieces(tensor: Tensor) -> list[Tensor]:
         return [member(tensor, position, axis) for position in range(tensor.shape[axis])]
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
-        cut, hits = cache(pieces), _find(ckpt, [name], patterns, optional)
+        cut, hits = cache(pieces), find(ckpt, [name], patterns, optional)
         depths = _depths(ckpt, hits, axis)
         moves = {hit.path: _scattered(ckpt, hit, _numbered(layer, start, depths[hit.before]), cut) for hit in hits}
         lists = set()
         for hit in hits:
             numbered = hit.called(layer)
-            if _NUMBER in numbered:
-                at = numbered.index(_NUMBER)
+            if NUMBER in numbered:
+                at = numbered.index(NUMBER)
                 moves[hit.path] = [((*new[:at], int(new[at]), *new[at + 1 :]), leaf) for new, leaf in moves[hit.path]]
                 lists.add(numbered[:at])
-        return _rebuilt(ckpt, moves, lists)
+        return rebuilt(ckpt, moves, lists)
 
     return apply
-
-
-class _Hit(NamedTuple):
-    """A path whose text is `before + name + after`."""
-
-    path: Path
-    before: str
-    name: str
-    after: str
-
-    def called(self, name: str) -> Path:
-        """The path with another name in that place."""
-        new, head, tail = (
-            parse_path(text) for text in (self.before + name + self.after, self.before, "x" + self.after)
-        )
-        # The parts before and after the name are the same ones, so an int among them stays an int.
-        first, last = max(len(head) - 1, 0), len(tail) - 1
-        old_end, new_end = len(self.path) - last, len(new) - last
-        return (*self.path[:first], *retyped(new[first:new_end], self.path[first:old_end]), *self.path[old_end:])
-
-
-_Placed = list[tuple[Path, Leaf]]
 
 
 def _check_parts(parts: Sequence[str]) -> None:
@@ -158,32 +133,11 @@ def _check_parts(parts: Sequence[str]) -> None:
         raise Error(f"PARTS is two or more different names with commas between, as in q,k,v, not '{','.join(parts)}'.")
 
 
-def _check_layer(layer: str) -> None:
-    if layer.count(_NUMBER) != 1:
-        raise Error(f"'{layer}' needs one {{}} where the layer's number stands, as in Block_{{}}.")
-
-
 def _numbered(layer: str, start: int, count: int) -> list[str]:
-    return [layer.replace(_NUMBER, str(number)) for number in range(start, start + count)]
+    return [layer.replace(NUMBER, str(number)) for number in range(start, start + count)]
 
 
-def _find(ckpt: Checkpoint, names: Sequence[str], patterns: Sequence[Pattern], optional: bool) -> list[_Hit]:
-    """The first place in each selected path where one of the names stands."""
-    longest_first = sorted(names, key=len, reverse=True)
-    choices = "|".join("[0-9]+".join(map(re.escape, name.split(_NUMBER))) for name in longest_first)
-    paths = ckpt.match(*patterns, optional=optional) if patterns else list(ckpt)
-    for end in ("(?![^/.])", r"(?=\\/)"):  # the second is a slash inside a name, as in TensorFlow's
-        regex = re.compile(rf"(.*?)(?<![^/.])({choices}){end}(.*)", re.DOTALL)
-        if hits := [_Hit(path, *match.groups()) for path in paths if (match := regex.match(path_text(path)))]:
-            break
-    if not hits and not optional:
-        raise Error(
-            f"no path has '{names[0]}' as a whole name, between / or dots", remedy=f"Paths include {listed(paths)}."
-        )
-    return hits
-
-
-def _depths(ckpt: Checkpoint, hits: Sequence[_Hit], axis: int) -> dict[str, int]:
+def _depths(ckpt: Checkpoint, hits: Sequence[Hit], axis: int) -> dict[str, int]:
     """How many layers each stack has."""
     firsts: dict[str, Path] = {}
     for hit in hits:
@@ -206,7 +160,7 @@ def _depths(ckpt: Checkpoint, hits: Sequence[_Hit], axis: int) -> dict[str, int]
     return depths
 
 
-def _scattered(ckpt: Checkpoint, hit: _Hit, names: Sequence[str], cut: Callable[[Tensor], list[Tensor]]) -> _Placed:
+def _scattered(ckpt: Checkpoint, hit: Hit, names: Sequence[str], cut: Callable[[Tensor], list[Tensor]]) -> Placed:
     """A tensor's pieces under the names. Any other leaf, such as a bias of None, is repeated."""
     leaf = ckpt[hit.path]
     with naming(hit.path):
@@ -216,17 +170,17 @@ def _scattered(ckpt: Checkpoint, hit: _Hit, names: Sequence[str], cut: Callable[
 
 def _gathered(
     ckpt: Checkpoint,
-    hits: Sequence[_Hit],
-    members: Callable[[_Hit], Sequence[str]],
+    hits: Sequence[Hit],
+    members: Callable[[Hit], Sequence[str]],
     name: str,
     join: Callable[[Sequence[Tensor]], Tensor],
 ) -> Checkpoint:
     """Each group of paths that differ only in their `members`' names, joined under `name` where its first one was."""
-    groups: dict[tuple[str, str], dict[str, _Hit]] = {}
+    groups: dict[tuple[str, str], dict[str, Hit]] = {}
     for hit in hits:
         groups.setdefault((hit.before, hit.after), {})[hit.name] = hit
     once = cache(join)  # what is tied in every member stays tied
-    moves: dict[Path, _Placed] = {hit.path: [] for hit in hits}
+    moves: dict[Path, Placed] = {hit.path: [] for hit in hits}
     for group in groups.values():
         first = next(iter(group.values()))
         if missing := [each for each in members(first) if each not in group]:
@@ -241,27 +195,4 @@ def _gathered(
             elif len(set(map(repr, leaves))) > 1:
                 raise Error("the members are neither all tensors nor all the same value", remedy="Drop them first.")
         moves[first.path] = [(first.called(name), leaves[0])]
-    return _rebuilt(ckpt, moves)
-
-
-def _rebuilt(ckpt: Checkpoint, moves: dict[Path, _Placed], lists: Iterable[Path] = ()) -> Checkpoint:
-    """The checkpoint with what `moves` gives in place of each of its paths."""
-    leaves: dict[Path, Leaf] = {}
-    kinds = dict(ckpt.kinds)
-    for old, kept in ckpt.items():
-        for new, leaf in moves.get(old, [(old, kept)]):
-            if new in leaves:
-                raise Error(f"{quote_path(new)} would exist twice", remedy="Choose another name, or drop it first.")
-            leaves[new] = leaf
-            if new != old:
-                kinds.update({after: ckpt.kinds.get(before, Kind()) for before, after in _inner(old, new)})
-    kinds.update(dict.fromkeys(lists, Kind("list")))
-    kinds = {path: kind for path, kind in kinds.items() if kind != Kind()}
-    return Checkpoint(leaves, kinds=kinds, metadata=ckpt.metadata)
-
-
-def _inner(old: Path, new: Path) -> Iterator[tuple[Path, Path]]:
-    """The containers between the changed name and the leaf, before and after."""
-    while old and new and old[-1] == new[-1]:
-        old, new = old[:-1], new[:-1]
-        yield old, new
+    return rebuilt(ckpt, moves)

@@ -154,7 +154,12 @@ def _unmet_sizes(config: Config, tensors: Tensors) -> Iterator[str]:
 
 
 def _changed_sizes(config: Config, tensors: Tensors, before: Tensors) -> Iterator[str]:
-    lost_depths = Counter(_stack_depths(before)) - Counter(_stack_depths(tensors))
+    depths = Counter(_stack_depths(tensors))
+    counts = Counter(
+        value for _, key, value in config.settings() if type(value) is int and _LAYER_COUNT_KEY.fullmatch(key)
+    )
+    # An encoder and a decoder may have been equally deep, and the setting that is left then counts the other.
+    lost_depths = {depth for depth in Counter(_stack_depths(before)) - depths if counts[depth] > depths[depth]}
     resized: dict[int, str] = {}  # a tensor that has lost each size
     for name, tensor in tensors.items():
         if name in before:

@@ -41,25 +41,32 @@ def followed(source: Data, weights: Weights) -> Data:
     return config.with_dtype(dtype).data()
 
 
-def settle_config(source: Data | None, place: Location, weights: Weights, *, may_renew: bool) -> bool:
-    """Whether the source's config is to be written at `place`. Notes what the one that ends up there gets wrong."""
+def settle_config(
+    source: Data | None, place: Location, weights: Weights, *, may_renew: bool, as_read: Location | None = None
+) -> bool:
+    """Whether the source's config is to be written at `place`. Notes what the one that ends up there gets wrong.
+
+    `as_read` is the file that it came from, before a transform such as `pad` edited it.
+    """
     own = None if source is None else Config.parse(source)
     final = None if source is None else Config.parse(followed(source, weights))
     is_written = source is not None
     if place.is_file():
         old = Config.parse(place.data())
-        is_written = may_renew and _is_outdated(old, final, main_dtype(weights.tensors))
+        earlier = Config.parse(as_read.data()) if as_read is not None and as_read.is_file() else None
+        is_written = may_renew and _is_outdated(old, final, earlier, main_dtype(weights.tensors))
         final = final if is_written else old
     if final is not None and (fault := _fault(final, own, weights)):
         note(f"{place} does not fit the weights: {fault}. Correct it before loading them.", loss=True)
     return is_written
 
 
-def _is_outdated(old: Config | None, new: Config | None, dtype: str | None) -> bool:
-    """Whether `old` is the same config, from before the tensors had `dtype`."""
+def _is_outdated(old: Config | None, new: Config | None, as_read: Config | None, dtype: str | None) -> bool:
+    """Whether `old` is the same config, from before the transforms changed it or gave the tensors `dtype`."""
     if old is None or new is None:
         return False
-    return old != new and old.differs_only_in_dtype(new) and new.dtype in (dtype, None)
+    is_same = old.differs_only_in_dtype(new) or (as_read is not None and old.differs_only_in_dtype(as_read))
+    return old != new and is_same and new.dtype in (dtype, None)
 
 
 def _fault(config: Config, own: Config | None, weights: Weights) -> str | None:

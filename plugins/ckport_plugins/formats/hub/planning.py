@@ -48,7 +48,7 @@ def prepare(
             plan.weights = {"": _weights(ckpt, origin)}
         if origin is not None:
             _take_along(plan, origin, contents)
-        _plan_configs(plan, target, suffix)
+        _plan_configs(plan, target, suffix, origin)
         _plan_companions(plan, target, is_in_place=origin is not None and origin.directory == target)
     else:
         # Opening took only a quick look, and did not know the destination.
@@ -129,14 +129,15 @@ def _config_beside(origin: Origin | None) -> Data | None:
     return None
 
 
-def _plan_configs(plan: Plan, target: Location, suffix: str) -> None:
+def _plan_configs(plan: Plan, target: Location, suffix: str, origin: Origin | None) -> None:
     for prefix, weights in plan.weights.items():
         directory = target / prefix.removesuffix("/") if prefix else target
         there, name = weights_among(directory.names()), prefix + weights.name.config
         note_rivals(directory, there, weights.name, suffix, brought={each.removeprefix(prefix) for each in plan})
         # A config is replaced only with its weights, and not while another variant shares it.
         may_renew = {each for each in there.values() if each.stem == weights.name.stem} == {weights.name}
-        is_written = settle_config(plan.get(name), target / name, weights, may_renew=may_renew)
+        as_read = origin.directory / name if origin is not None and origin.is_whole else None
+        is_written = settle_config(plan.get(name), target / name, weights, may_renew=may_renew, as_read=as_read)
         if name in plan:
             plan[name] = followed(plan[name], weights)
         if is_written:
@@ -165,5 +166,6 @@ def _plan_beside_file(plan: Plan, ckpt: Checkpoint, file: Location, origin: Orig
         weights = dataclasses.replace(_weights(ckpt, origin), name=name)
         may_renew = set(there.values()) == {name} and suffix in map(suffix_of, there)
         own = plan.get(name.config) or _config_beside(origin)
-        if settle_config(own, place, weights, may_renew=may_renew) and own is not None:
+        as_read = origin.directory / name.config if origin is not None and origin.is_whole else None
+        if settle_config(own, place, weights, may_renew=may_renew, as_read=as_read) and own is not None:
             plan.new_files[name.config] = followed(own, weights)

@@ -1,0 +1,127 @@
+"""`keep-layers`: a shallower or deeper model from the layers that are there."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from ckport import Checkpoint, Error, Path, Pattern, Tensor, Transform, note, path_text
+from ckport.text import some
+
+from .common import independent
+from .following import follow_layers
+from .hits import NUMBER, Hit, Placed, check_layer, find, rebuilt
+from .model_config import read_config
+
+_NUMBERS = re.compile(r"(-?[0-9]{1,9})(?:\.\.(-?[0-9]{1,9}))?")
+#: The first place in a path where a word for a layer has a number.
+_LAYER = re.compile(r"(.*?(?:layers?|blocks?|(?<![^/.])h)(?:[._]|\\?/)?)([0-9]+)(?![^/.\\])", re.IGNORECASE | re.DOTALL)
+
+Stack = dict[int, list[Hit]]  # the leaves of each layer
+
+
+def keep_layers(numbers: tuple[str, ...], layer: str | None = None, *patterns: Pattern) -> Transform:
+    """Keep the layers with these NUMBERS, in that order, and number them anew. 0..5 includes 5, and -1 is the last.
+
+    LAYER is their name, in which {} stands for the number. It is needed if the model has several stacks of layers.
+
+    Example: -t 'keep-layers 0..1,-1 layers.{}'
+    """
+    # A pattern's {0..5} is as good as 0..5.
+    spans = [_span(text) for each in numbers for text in each.removeprefix("{").removesuffix("}").split(",")]
+    if not spans:
+        raise Error("it needs the numbers of the layers, as in 0..5,8.")
+    if layer is not None:
+        check_layer(layer)
+
+    def apply(ckpt: Checkpoint) -> Checkpoint:
+        usual = _usual_stacks(ckpt)
+        name = layer or _only_stack(usual)
+        stacks = _stacks(find(ckpt, [name], patterns, optional=False), name)
+        depths = {start: len(numbers) for start, numbers in usual.items()}
+        moves: dict[Path, Placed] = {}
+        kept: dict[str, list[int]] = {}
+        for start, stack in stacks.items():
+            chosen = [number for span in spans for number in _within(span, stack, start)]
+            moves |= _renumbered(ckpt, stack, chosen, name)
+            depths[start], kept[start] = len(stack), [sorted(stack).index(number) for number in chosen]
+            _check_alike(ckpt, stack, chosen, start)
+        return follow_layers(rebuilt(ckpt, moves), depths, kept)
+
+    return apply
+
+
+def _span(text: str) -> tuple[int, int]:
+    if (ends := _NUMBERS.fullmatch(text)) is None:
+        raise Error(f"'{text}' is no layer's number", remedy="Write numbers and ranges with commas, as in 0..5,8,-1.")
+    return int(ends[1]), int(ends[2] or ends[1])
+
+
+def _usual_stacks(ckpt: Checkpoint) -> dict[str, set[str]]:
+    """The numbers in each stack that has a usual name, by the text before them."""
+    found: dict[str, set[str]] = {}
+    for path in ckpt.tensors:
+        if match := _LAYER.match(path_text(path)):
+            found.setdefault(match[1], set()).add(match[2])
+    return found
+
+
+def _only_stack(usual: dict[str, set[str]]) -> str:
+    if len(usual) == 1:
+        return next(iter(usual)) + NUMBER
+    if not usual:
+        raise Error("no path has a usual name for layers", remedy="Give theirs after the numbers, as in 'stage_{}'.")
+    raise Error(
+        f"the source has several stacks of layers: {some((start + NUMBER for start in usual), 8)}",
+        remedy="Give one after the numbers, or an end that they share for all of them.",
+    )
+
+
+def _stacks(hits: Sequence[Hit], name: str) -> dict[str, Stack]:
+    """By the text before their numbers."""
+    before, _, after = name.partition(NUMBER)
+    stacks: dict[str, Stack] = {}
+    for hit in hits:
+        number = int(hit.name.removeprefix(before).removesuffix(after))
+        stacks.setdefault(hit.before + before, {}).setdefault(number, []).append(hit)
+    return stacks
+
+
+def _within(span: tuple[int, int], stack: Stack, start: str) -> range:
+    there = sorted(stack)
+    first, last = (there[end] if -len(there) <= end < 0 else end for end in span)
+    numbers = range(first, last + 1) if first <= last else range(first, last - 1, -1)
+    if (missing := next((number for number in numbers if number not in stack), None)) is not None:
+        raise Error(f"there is no '{start}{missing}'", remedy=f"The layers run from {there[0]} to {there[-1]}.")
+    return numbers
+
+
+def _renumbered(ckpt: Checkpoint, stack: Stack, chosen: Sequence[int], name: str) -> dict[Path, Placed]:
+    """The new numbers start from 0, or from 1 if the old ones do. A repeated layer is a copy, not a tie."""
+    hits = [hit for layer in stack.values() for hit in layer]
+    digits = [re.findall("[0-9]+", hit.name)[-1] for hit in hits]
+    width = max((len(each) for each in digits if each.startswith("0")), default=1)  # as in layer_007
+    moves: dict[Path, Placed] = {hit.path: [] for hit in hits}
+    for position, number in enumerate(chosen):
+        new = name.replace(NUMBER, f"{position + (min(stack) == 1):0{width}}")
+        for hit in stack[number]:
+            leaf, is_repeat = ckpt[hit.path], number in chosen[:position]
+            copy = independent(leaf) if is_repeat and isinstance(leaf, Tensor) else leaf
+            moves[hit.path].append((hit.called(new), copy))
+    return moves
+
+
+def _check_alike(ckpt: Checkpoint, stack: Stack, chosen: Sequence[int], start: str) -> None:
+    """A model builds each layer by its number. T5's first has the position biases, and some only later have experts."""
+    config, there = read_config(ckpt), sorted(stack)
+    if not config or "layer_types" in config.get("text_config", config):
+        return
+    for position, number in enumerate(chosen):
+        replaced = there[min(position, len(there) - 1)]
+        if {hit.after for hit in stack[number]} != {hit.after for hit in stack[replaced]}:
+            note(
+                f"'{start}{number}' has other tensors than '{start}{replaced}', whose place it takes, so the model may "
+                "not load it there.",
+                loss=True,
+            )
+            return
