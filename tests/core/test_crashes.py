@@ -34,6 +34,7 @@ WRITERS = {
     "keras": ("keras", "out.weights.h5", "keras/keras3-weights-h5/model.weights.h5"),
     "t5x": ("t5x", "out", PLAIN),
     "equinox": ("equinox", "out.eqx", PLAIN),
+    "gguf": ("gguf", "out.gguf", "quantized/gguf-q4_0/model.gguf"),
     "trax": ("trax", "out.pkl.gz", "trax/v1.4-loop-bfloat16/run"),
     "alf": ("alf", "out", "alf/ppo-cuda-no-replay"),
     "dopamine": ("dopamine", "out", "dopamine/dqn-linen-no-optimizer/checkpoints"),

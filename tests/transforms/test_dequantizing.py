@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import subprocess
+import sys
 import tracemalloc
 import warnings
 
@@ -143,6 +145,12 @@ def test_a_type_that_gguf_cannot_dequantize_stops_no_other(tmp_path):
     assert "odd/Q8_K" in report.losses[0]
     found = ckport.load(tmp_path / "out.safetensors")["w"]
     assert bits(found) == bits(gguf.dequantize(*tensors["w"]).astype(ml_dtypes.bfloat16))
+
+
+def test_without_the_gguf_package_the_extra_is_named():
+    code = "import sys, ckport; sys.modules['gguf'] = None; ckport.open(sys.argv[1], transforms=['dequantize'])"
+    file = CORPUS / "quantized/gguf-q4_0/model.gguf"
+    assert "ckport[gguf]" in subprocess.run([sys.executable, "-c", code, file], capture_output=True, text=True).stderr
 
 
 def test_a_dequantized_gguf_file_names_its_new_type(tmp_path):
