@@ -24,7 +24,7 @@ from ckport import Damaged, Error, Member
 from ckport._io import compression
 from ckport._ir import spool
 from servers import serving
-from support import CORPUS, bits, filled, floats, registry_with, snapshot
+from support import CORPUS, ROOT, bits, blocks, commands, filled, floats, registry_with, snapshot
 
 pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.filterwarnings("ignore::ckport.Note")]
 
@@ -199,6 +199,13 @@ def test_a_format_that_is_an_archive_stays_a_format(suffix):
 def test_an_archive_without_a_checkpoint_says_what_it_has(members, said):
     with pytest.raises(Error, match=said):
         ckport.open(pack("in.zip", members, "zip"))
+
+
+def test_an_archive_for_each_rank_is_a_piece():
+    for rank in (0, 1):
+        pack(f"rank_{rank}.tar", {"model.pt": saved(rank)})
+    with pytest.raises(Error, match=r"only a part of a checkpoint. The rest is in rank_1\.tar"):
+        ckport.convert("rank_0.tar", "out.npz")
 
 
 def test_a_missing_member_is_missing():
@@ -436,6 +443,16 @@ def test_recipes_pickle(kind):
 
 
 # Other parts
+
+
+@pytest.mark.skipif(shutil.which("tar") is None, reason="needs tar")
+def test_the_page(cli):
+    shutil.copytree(ROOT / "examples", "examples")
+    exec(*blocks("docs/archives.md", "python"))
+    for program, *words in commands("docs/archives.md"):
+        status = cli(*words).status if program == "ckport" else subprocess.run([program, *words]).returncode
+        assert status == 0
+    assert ckport.open("agent.safetensors")["worker", "kernel"].shape == (40, 30)
 
 
 def test_a_plugin_adds_a_type_of_archive():

@@ -7,6 +7,7 @@ neither a `Bug`, nor an error or a note that stands for a stray exception.
 import contextlib
 import shutil
 import sys
+import tarfile
 import warnings
 from pathlib import Path
 
@@ -66,9 +67,10 @@ TARGETS = {
     "keras-index": {"formats/pieces/keras/*.json": 1},
     "gguf": {"corpus/quantized/gguf-q4_0/*.gguf": 0, "corpus/containers/gguf-floats/*.gguf": 0},
     "onnx": {"corpus/containers/onnx-raw-data/*.onnx": 0, "fuzz/seeds/*.onnx": 0},
+    "archives": {"fuzz/seeds/*.tar": 0, "fuzz/seeds/*.zip": 0, "fuzz/seeds/*.nested": 0},
     "text": {"stored/**/ckport.toml": 0},
 }
-_OPTIONS = {"models": "names=model nested=true"}
+_OPTIONS = {"archives": "nested=true", "models": "names=model nested=true"}
 _OCDBT = (b"\x0c\xdb\x3a\x2a", b"\x0c\xdb\x20\xde")
 
 
@@ -83,6 +85,7 @@ class _Anything(int):
 def pass_checksums(patch):
     """A checksum would stop nearly every input before the parser behind it."""
     patch(data.Checked, "_judge", lambda self, crc: None)
+    patch(tarfile, "calc_chksums", lambda header: (_Anything(),))
     patch(table, "masked", lambda crc: _Anything())
 
 

@@ -1,8 +1,13 @@
 """Writes the seeds here: small files with the kinds of object that the corpus lacks."""
 
 import collections
+import io
+import os
 import pickle
+import stat
 import sys
+import tarfile
+import zipfile
 from pathlib import Path
 
 import joblib
@@ -36,7 +41,33 @@ def main():
     torch.save({"layers": layers, "tensors": tensors}, here / "objects.pt")
 
     joblib.dump({name: objects[name] for name in ("table", "ragged", "permuted")}, here / "objects.joblib", protocol=2)
+    archives(here)
     torch_forms(here)
+
+
+def archives(here):
+    """Plain, since no mutation survives a compressed tar."""
+    np.save(array := io.BytesIO(), np.arange(3))
+    with tarfile.open(here / "links.tar", "w") as archive:
+        for name, kind, link in (
+            ("./a/", tarfile.DIRTYPE, ""),
+            ("./a/w.npy", tarfile.REGTYPE, ""),
+            ("./a/" + "long" * 30, tarfile.LNKTYPE, "./a/w.npy"),
+            ("./b/é.npy", tarfile.SYMTYPE, "../a/w.npy"),
+        ):
+            member = tarfile.TarInfo(name)
+            member.type, member.linkname, member.size = kind, link, array.tell() if kind == tarfile.REGTYPE else 0
+            archive.addfile(member, io.BytesIO(array.getvalue()))
+        end = archive.offset + 2 * tarfile.BLOCKSIZE
+    os.truncate(here / "links.tar", end)
+    with zipfile.ZipFile(here / "methods.zip", "w") as archive:
+        for method in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+            archive.writestr(zipfile.ZipInfo(f"a/m{method}x"), array.getvalue(), method)
+        link = zipfile.ZipInfo("link")
+        link.external_attr = stat.S_IFLNK << 16
+        archive.writestr(link, "a/m0x")
+    values = {"zip": (here / "methods.zip").read_bytes(), "twice": pickle.dumps([array.getvalue()])}
+    (here / "values.nested").write_bytes(pickle.dumps(values))
 
 
 def torch_forms(here):

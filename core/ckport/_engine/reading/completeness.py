@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from ..._io.archives import ArchiveStore
+from ..._io.archives import ArchiveStore, outermost
 from ..._io.in_memory import as_file
 from ..._io.location import Location
 from ..._ir.checkpoint import Checkpoint
@@ -35,6 +35,8 @@ def missing_part(opened: Opened) -> str | None:
         return said
     read = {path.rpartition("/")[2] for path in place.view.files}
     if others := [name for name in names.other_pieces(place) if name not in read]:
+        return f"The rest is in {some(others)}."
+    if (archive := outermost(place)) is not place and (others := names.other_pieces(archive)):
         return f"The rest is in {some(others)}."
     entered = {path.rpartition("/")[0].rpartition("/")[2] for path in place.view.files}
     if others := [
