@@ -143,7 +143,7 @@ def test_several_checkpoints_open_under_their_names(cli):
     pack("agent.zip", {f"agent/{name}": content for name, content in members.items()}, "stored")
     assert firsts("agent.zip") == {"policy.pth|a": 1, "more|policy.optimizer.pth|a": 2}
     status, out, err = cli("inspect", "agent.zip")
-    assert status == 0 and "holding torch" in out and "left out: agent/data." in err
+    assert status == 0 and out.startswith("agent.zip: zip, holding torch\n") and "left out: agent/data." in err
     assert ckport.steps("agent.zip") == []
 
 
@@ -389,6 +389,17 @@ def test_the_other_limits(monkeypatch):
             ckport.open(name)
 
 
+@pytest.mark.parametrize("target", ["in.tar/out.npz", "in.tar/a/b/out.npz", "in.tar/a.pt"])
+def test_nothing_is_written_into_an_archive(target):
+    filled("x.npz")
+    pack("in.tar", {"a.pt": saved()})
+    before = snapshot(".")
+    for place in (target, ckport.open("in.tar").metadata.source):
+        with pytest.raises(Error, match=r"would lie in the archive in\.tar, and ckport only reads archives"):
+            ckport.convert("x.npz", place, overwrite=True)
+    assert snapshot(".") == before
+
+
 # Costs
 
 
@@ -430,6 +441,15 @@ def test_on_a_server_only_what_is_wanted_is_fetched(kind, suffix):
     assert bits(np.load("out.npz")["w"]) == bits(floats(1_000_000))
 
 
+def test_in_a_bucket(s3):
+    s3.put("run.tar.gz", packed({"run/step_1.pt": saved(1), "run/step_2.pt": saved(2)}, "gz"))
+    assert ckport.steps(s3.at("run.tar.gz")) == [1, 2]
+    assert firsts(s3.at("run.tar.gz/run/step_1.pt")) == {"a": 1}
+    with pytest.raises(Error, match="only reads archives"):
+        ckport.convert(s3.at("run.tar.gz"), s3.at("run.tar.gz/out.npz"))
+    assert s3.names() == ["run.tar.gz"]
+
+
 @pytest.mark.parametrize("kind", ["tar", "stored", "zip", "gz"])
 def test_recipes_pickle(kind):
     ckport.save({"w": floats(300, 200), "b": floats(3)}, "model/", format="safetensors")
@@ -453,6 +473,18 @@ def test_the_page(cli):
         status = cli(*words).status if program == "ckport" else subprocess.run([program, *words]).returncode
         assert status == 0
     assert ckport.open("agent.safetensors")["worker", "kernel"].shape == (40, 30)
+
+
+@pytest.mark.parametrize(("src", "result"), [("*.tar.gz", "run"), ("run.tar.gz/run/step_1.pt", "step_1")])
+def test_migrate_fingerprints_the_archive(cli, src, result):
+    pack("run.tar.gz", {"run/step_1.pt": saved(1)}, "gz")
+    Path("ckport.toml").write_text(f'[[migration]]\nsrc = "{src}"\ndst = "new/{{stem}}.npz"\n')
+    assert cli("migrate").status == cli("migrate", "--check").status == 0
+    lock = Path("ckport.lock").read_text()
+    assert '"run.tar.gz"' in lock and os.getcwd() not in lock
+    pack("run.tar.gz", {"run/step_1.pt": saved(2)}, "gz")
+    assert cli("migrate", "--check").status == 1
+    assert cli("migrate").status == 0 and firsts(f"new/{result}.npz") == {"a": 2}
 
 
 def test_a_plugin_adds_a_type_of_archive():

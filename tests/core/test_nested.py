@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import json
 import os
 import pickle
 import zipfile
@@ -108,6 +109,19 @@ def test_a_damaged_one_stays_bytes_and_is_a_loss():
     report = ckport.convert("outer.pkl", "out.npz", src_format="nested=true")
     assert "'worker' stay bytes, since they do not open" in report.notes[0]
     assert "may hold weights" in report.losses[0] and "nested" not in report.losses[0]
+
+
+def test_without_the_option_every_message_names_it(cli):
+    value = as_bytes({"w": WEIGHTS}, ".pt")
+    advice = "The bytes at 'worker' (torch) are a checkpoint. --from nested=true opens it."
+    status, out, err = cli("inspect", holding({"worker": value}))
+    assert status == 0 and "worker  <torch checkpoint as bytes>" in out and advice in err
+    assert json.loads(cli("inspect", "outer.pkl", "--json").out)["nested"] == [{"path": ["worker"], "format": "torch"}]
+    status, _, err = cli("convert", "outer.pkl", "out.npz")
+    assert status == 2 and advice in err
+    status, _, err = cli("convert", holding({"worker": value, "w": floats(9000)}), "out.npz")
+    assert status == 0 and advice in err
+    assert cli("inspect", "outer.pkl", "--from", "nested=true").err == ""
 
 
 def test_the_limits_hold_across_the_levels(monkeypatch):

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from .._contract.registry import Registry
 from .._contract.specs import split_spec
+from .._io.archives import outermost
 from .._io.location import Location, Place
 from .._io.scheduler import Scheduler
 from .._io.staging import Staging
@@ -106,7 +107,7 @@ class Conversion:
         """The source first, and then all that its transforms, its template and its formats' options have opened."""
         with self._noting():
             _ = self._result
-            plain = [Input(location=file, files=(file,)) for file in self._operation.files]
+            plain = [Input(location=file, files=(file,)) for file in map(outermost, self._operation.files)]
             return [*map(_as_input, self._operation.opened), *plain]
 
     def plugins(self) -> set[str]:
@@ -208,6 +209,8 @@ class Conversion:
 
 def _as_input(opened: Opened) -> Input:
     metadata, place = opened.checkpoint.metadata, opened.location
+    if (archive := outermost(place)) is not place:
+        return Input(location=archive, format=opened.format.name, step=metadata.step, files=(archive,))
     companions = tuple(file for name in metadata.companions if (file := opened.directory / name).is_file())
     files = [*opened.files(), *([place] if place.is_file() else []), *opened.files_read()]
     own = tuple(file for file in dict.fromkeys(files) if file not in companions)

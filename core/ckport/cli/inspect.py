@@ -9,11 +9,15 @@ from .._contract.commands import Command
 from .._engine.comparing.measuring import is_number, measure, sha256
 from .._engine.inputs import Opened
 from .._engine.progress import progress_bar
+from .._engine.reading.nesting import advice
+from .._engine.reading.opening import nested_formats
 from .._io.scheduler import Scheduler
 from .._ir.checkpoint import Checkpoint, naming_tensors
 from .._ir.display import columns
 from .._ir.errors import explaining
+from .._ir.notes import note
 from .._ir.outline import outline, totals
+from .._ir.paths import Path
 from .._ir.tensor import Tensor
 from .._ir.text import some
 from .._ir.tree import Empty, Opaque
@@ -39,11 +43,14 @@ class InspectCommand(Command):
                 with naming_tensors(ckpt), Scheduler(memory=operation.memory) as scheduler, progress_bar() as progress:
                     facts = measure(measured, lambda tensor: _facts(tensor, arguments), scheduler, progress)
                 operation.check_unchanged()
+                if nested := nested_formats(ckpt, operation):
+                    note(advice(nested))
         if arguments.json:
-            self.show_json(_as_json(opened, ckpt, facts))
+            self.show_json(_as_json(opened, ckpt, facts, nested))
         else:
             remarks = {tensor: _remark(each) for tensor, each in facts.items()}
-            rows = outline(ckpt.folded_nodes(), remarks, fold=not arguments.all)
+            formats = {ckpt[path]: format for path, format in nested.items()}
+            rows = outline(ckpt.folded_nodes(), remarks, fold=not arguments.all, formats=formats)
             self.show([*_heading(opened, ckpt), *columns(rows), totals(ckpt.tensors.values())])
         return 0
 
@@ -73,7 +80,7 @@ def _heading(opened: Opened, ckpt: Checkpoint) -> list[str]:
     metadata = ckpt.metadata
     facts = {"layout": metadata.layout, "step": metadata.step, **metadata.details}
     said = [f"{key.replace('_', ' ')} {value}" for key, value in facts.items() if value is not None]
-    lines = [f"{opened.location}: {', '.join([opened.format.entry.name, *said])}"]
+    lines = [f"{opened.location}: {', '.join([str(opened.checkpoint.metadata.format), *said])}"]
     if opened.run is not None:
         names = [
             " ".join(str(each) for each in (step.label, step.number) if each is not None) or step.location.name
@@ -83,7 +90,9 @@ def _heading(opened: Opened, ckpt: Checkpoint) -> list[str]:
     return lines
 
 
-def _as_json(opened: Opened, ckpt: Checkpoint, facts: dict[Tensor, dict[str, Any]]) -> dict[str, Any]:
+def _as_json(
+    opened: Opened, ckpt: Checkpoint, facts: dict[Tensor, dict[str, Any]], nested: dict[Path, str]
+) -> dict[str, Any]:
     metadata = ckpt.metadata
     found: dict[str, list[Any]] = {"tensors": [], "scalars": [], "empty": [], "opaque": []}
     for path, leaf in ckpt.items():
@@ -97,7 +106,7 @@ def _as_json(opened: Opened, ckpt: Checkpoint, facts: dict[Tensor, dict[str, Any
         else:
             found["scalars"].append({"path": path, "value": plain(leaf)})
     return {
-        "format": opened.format.entry.name,
+        "format": opened.checkpoint.metadata.format,
         "step": metadata.step,
         "layout": metadata.layout,
         "steps": _steps(opened),
@@ -105,6 +114,7 @@ def _as_json(opened: Opened, ckpt: Checkpoint, facts: dict[Tensor, dict[str, Any
         "attributes": dict(metadata.attributes),
         "properties": plain(metadata.properties),
         "companions": list(metadata.companions),
+        "nested": [{"path": path, "format": format} for path, format in nested.items()],
         **found,
     }
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ..._io.archives import ArchiveStore, outermost
 from ..._io.in_memory import as_file
@@ -17,7 +17,7 @@ from ..._ir.text import some
 from .. import names
 from ..inputs import Opened
 from ..operation import Operation
-from . import runs, sniffing
+from . import nesting, runs, sniffing
 
 UNFINISHED = "Its save did not finish, as an earlier step's did."
 
@@ -91,7 +91,13 @@ def note_unread_ends(place: Location, ckpt: Checkpoint) -> None:
             note(f"The last {unread:,} bytes of {place.store.url(path)} were not read.", loss=True)
 
 
-def check_bytes(result: Checkpoint, written: Checkpoint, format: str, operation: Operation) -> None:
+def check_bytes(
+    result: Checkpoint,
+    written: Checkpoint,
+    format: str,
+    formats_of: Callable[[dict[Path, bytes]], dict[Path, str]],
+    operation: Operation,
+) -> None:
     """Weights may hide in a bytes value. Unless it is `written` as it is, no other program will find them."""
     if bytes not in map(type, result.values()):
         return
@@ -100,24 +106,28 @@ def check_bytes(result: Checkpoint, written: Checkpoint, format: str, operation:
     size = sum(map(len, values.values()))
     if size < _SMALLEST_ARRAY:
         return
+    nested = formats_of(values)
+    advice = nesting.advice(nested) if nested else ""
     is_most = size > sum(tensor.nbytes for tensor in result.tensors.values()) + _size_of_text(result)
     if is_most and not result.tensors:
         raise Error(
-            f"the result would have no tensors. The source is mostly {size:,} bytes at {_listed(values)}, which ckport "
-            f"does not look into and {format} does not hold",
-            remedy="Choose a format that holds bytes, or drop them with a transform.",
+            f"the result would have no tensors. The source is mostly {size:,} bytes at {_listed(values)}, which "
+            f"{format} does not hold",
+            remedy=advice or "Choose a format that holds bytes, or drop them with a transform.",
         )
     add_up = is_most and size >= _LARGE_VALUE
     suspects = {
         path: value
         for path, value in values.items()
-        if ((add_up or len(value) >= _LARGE_VALUE) and not _is_text(value)) or _is_checkpoint(value, operation)
+        if path in nested
+        or ((add_up or len(value) >= _LARGE_VALUE) and not _is_text(value))
+        or _is_checkpoint(value, operation)
     }
     if suspects:
         size = sum(map(len, suspects.values()))
         note(
             f"The {size:,} bytes at {_listed(suspects)} may hold weights. They did not become tensors, "
-            f"and {format}'s own loader does not give them back.",
+            f"and {format}'s own loader does not give them back. {advice}".rstrip(),
             loss=True,
         )
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from ..._contract.formats import Step
+from ..._io import archives
 from ..._io.draft import Created, Draft, Rehearsal
 from ..._io.location import Location, Place
 from ..._ir.checkpoint import Checkpoint
-from ..._ir.errors import Bug, Damaged, explaining
+from ..._ir.errors import Bug, Damaged, Error, explaining
 from ..._ir.notes import collecting
 from .. import like
 from ..operation import Operation
@@ -42,6 +43,7 @@ class Plan:
     def to_save(cls, ckpt: Checkpoint, destination: Destination, operation: Operation) -> Plan:
         target = operation.locate(destination.place, is_input=False)
         with explaining("write", target):
+            _refuse_archive(target, operation)
             writer = choose_format(ckpt, target, destination.format, operation, as_step=destination.as_step)
         with explaining("write", target, plugin=str(writer)), operation.storage.caching_stats():
             placement = place(ckpt, target, writer, operation, as_step=destination.as_step, beside=destination.beside)
@@ -61,7 +63,8 @@ class Plan:
         plan = cls.to_save(result, destination, operation)
         plan.source = source
         with explaining("write", plan.placement.target):
-            completeness.check_bytes(result, plan.native, plan.placement.writer.name, operation)
+            formats_of = partial(opening.nested_formats, operation=operation)
+            completeness.check_bytes(result, plan.native, plan.placement.writer.name, formats_of, operation)
         return plan
 
     @property
@@ -114,3 +117,13 @@ class Plan:
 
     def explaining(self) -> AbstractContextManager[None]:
         return explaining("write", self.placement.target, plugin=str(self.placement.writer))
+
+
+def _refuse_archive(target: Location, operation: Operation) -> None:
+    found = archives.enclosing(Location(target), operation.registry)
+    archive = archives.outermost(target if found is None else found[0])
+    if archive is not target:
+        raise Error(
+            f"it would lie in the archive {archive}, and ckport only reads archives",
+            remedy="Write somewhere else, and pack the result.",
+        )
