@@ -68,7 +68,6 @@ class Request:
         """The source as it is, and the result of the transforms, held against `like`."""
         source = self.read(operation)
         subject = operation.source or source.metadata.source or "the tree"
-        operation.like = like.template(self.like, operation)
         result = transforming.apply(source, self.transforms, subject, operation)
         if operation.like is not None:
             operation.like = like.in_nearer_names(operation.like, result, operation)
@@ -79,13 +78,15 @@ class Request:
 
     def read(self, operation: Operation) -> Checkpoint:
         """The source as it is. One that is read from a place becomes the first that the operation has `opened`."""
-        if live.is_tree(self.src):
+        source = None if live.is_tree(self.src) else self.source(operation)
+        # The template comes first, since a format without names takes them from it.
+        operation.like = like.template(self.like, operation)
+        if source is None:
             if self.step is not None or self.format is not None:
                 options = f"{self.spelling('step', None)}= and {self.spelling('src_format', None)}="
                 raise Error(f"{options} apply to a path, and the source is a tree", remedy="Leave them out.")
             with explaining("read", "the tree"):
                 return live.flatten(self.src, operation.registry)
-        source = self.source(operation)
         if self.step == "all":
             raise Error("only a conversion can take every step", remedy="Choose one.").at(source.place, "read")
         opened = source.open(self.step) if self.found is None else _open_found(source, *self.found, operation)
