@@ -28,3 +28,13 @@ def test_a_file_inside_a_checkpoint_points_to_it():
     Path("hf/config.json").write_text("{}")
     with pytest.raises(ckport.Error, match="Name the checkpoint that it lies in, hf"):
         ckport.open("hf/config.json")
+
+
+def test_the_formats_name_is_advised_only_where_it_tells_two_series_apart():
+    for name in ("run/ckpt_1.pt", "run/ckpt_2.pth", "run/ckpt_3.npz"):
+        filled(name)
+    with pytest.raises(ckport.Error, match="by the format's name"):
+        ckport.open("run")
+    assert ckport.open("run", format="npz").metadata.step == 3
+    with pytest.raises(ckport.Error, match="Name a step's own file"):
+        ckport.open("run", format="torch")

@@ -49,10 +49,14 @@ def one_series(series: list[Series], prefix: str | None) -> Series | None:
         exact = [each for each in series if each.prefix == prefix]
         series = exact or [each for each in series if each.prefix.rstrip("._-") == prefix]
     if len(series) > 1:
-        raise several([str(each) for each in series], [each.prefix for each in series])
+        formats = {each.format for each in series}
+        raise several([str(each) for each in series], [each.prefix for each in series], by_format=len(formats) > 1)
     return next(iter(series), None)
 
 
-def several(names: list[str], prefixes: list[str]) -> Error:
-    remedy = f"the option prefix=, as in 'prefix={prefixes[0]}'" if len(set(prefixes)) > 1 else "the format's name"
-    return Error(f"it holds several series of steps: {some(names, 8)}", remedy=f"Choose one by {remedy}.")
+def several(names: list[str], prefixes: list[str], *, by_format: bool = False) -> Error:
+    if len(set(prefixes)) > 1:
+        remedy = f"Choose one by the option prefix=, as in 'prefix={prefixes[0]}'."
+    else:
+        remedy = "Choose one by the format's name." if by_format else "Name a step's own file, or give them one suffix."
+    return Error(f"it holds several series of steps: {some(names, 8)}", remedy=remedy)
