@@ -88,7 +88,7 @@ def assert_shows(cli, words, expected, *, values=True):
 
 
 def test_no_check_is_overlooked():
-    assert len(CHECKS) == 215
+    assert len(CHECKS) == 219
 
 
 @pytest.mark.parametrize(("directory", "words", "expected"), CHECKS)

@@ -27,7 +27,7 @@ def read(place, **options):
 
 
 def assert_unavoidable(whole, found, notes, file, *, is_missing):
-    """Other data than before is right in three cases, and in each only one other result is."""
+    """Other data than before is right in a few cases, and in each only one other result is."""
     name, said = file.as_posix(), " ".join(notes)
     if shard := re.search(r"/trajectories/(.*\.pkl)$", name):
         # No index lists the shards of trajectories, and Trax too skips one that is cut.
@@ -42,6 +42,9 @@ def assert_unavoidable(whole, found, notes, file, *, is_missing):
         # The msgpack file was once all that there was, but it does not tell a Python number from an array.
         assert {path: as_number(leaf) for path, leaf in found.items()} == {p: as_number(x) for p, x in whole.items()}
         assert "Python numbers open as 0-d tensors" in said
+    elif not is_missing and name.endswith(".eqx"):
+        # Nothing says how many leaves there are, so a cut between two leaves a sound file.
+        assert found == dict(list(whole.items())[: len(found)]) and len(found) < len(whole)
     else:
         pytest.fail(f"{file} was damaged, and other data came back. The notes: {said}")
 

@@ -48,6 +48,8 @@ TARGETS = {
     "models": {"formats/pickles/[cns]*.pkl": 0, "formats/pickles/joblib-0*.pkl": 0, "fuzz/seeds/objects-5.pkl": 0},
     "msgpack": {"corpus/flax/*/*.msgpack": 0, "corpus/orbax/v0.[012]-[amp]*/ckpt/checkpoint": 1},
     "numpy": {"corpus/npz/[bcnp]*/*.np[yz]": 0, "stored/*.npz": 0, "fuzz/seeds/*.npy": 0},
+    "equinox": {"corpus/containers/equinox-*/*.eqx": 0, "fuzz/seeds/*.eqx": 0},
+    "t5x-and-gda": {"fuzz/seeds/t5x/checkpoint": 1, "corpus/ranks/flax-gda/run/checkpoint_7": 1},
     "safetensors": {
         "corpus/safetensors/[dem]*/*.safetensors": 0,
         "corpus/safetensors/*/*.index.json": 1,
