@@ -68,7 +68,8 @@ def _gptq(words: Tensor, zeros: Tensor, scales: Tensor, index: Tensor | None, se
 
 def _plus_one(bits: int, zero_points: Array) -> Array:
     """The first format stores each less one, so that 0 wraps round."""
-    return ((zero_points.astype("u2") + 1) % 2**bits).astype("u1")
+    restored: Array = (zero_points + 1) & (1 << bits) - 1
+    return restored
 
 
 def _awq(words: Tensor, zeros: Tensor, scales: Tensor, settings: Settings) -> Tensor:
