@@ -71,6 +71,13 @@ def test_model_names_make_a_checkpoint_by_name(tmp_path):
     assert as_tensorflow_reads(tmp_path / "out") == {"head/w": 2.0}
 
 
+def test_model_names_get_their_keys_back_from_a_template(tmp_path):
+    tf.train.Checkpoint(w=tf.Variable(2.0)).write(source := f"{tmp_path}/in")
+    ckport.convert(source, tmp_path / "out", src_format="names=model", dst_format="tensorflow", like=source)
+    (fresh := tf.train.Checkpoint(w=tf.Variable(0.0))).read(f"{tmp_path}/out").assert_consumed()
+    assert fresh.w.numpy() == 2
+
+
 def test_a_prefix_is_replaced_whole_and_keeps_its_graph(case):
     run = case("tensorflow/tf1-saver")
     before = snapshot(run)

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any, Literal
 
-from ckport import Checkpoint, Error, Format, Holds, Location, Metadata, Step, Tensor, argument, note
+from ckport import Checkpoint, Context, Error, Format, Holds, Location, Metadata, Path, Step, Tensor, argument, note
 from ckport.text import some
 
 from ..string_arrays import string_shapes, with_string_arrays
@@ -17,6 +17,7 @@ from .writing import write_v2
 _SAVED_MODEL = "saved_model.pb"
 _GRAPHS = (_SAVED_MODEL, "saved_model.pbtxt")
 _OBJECT_GRAPH, _ATTRIBUTE = "_CHECKPOINTABLE_OBJECT_GRAPH", "/.ATTRIBUTES/"
+_VARIABLE = f"{_ATTRIBUTE}VARIABLE_VALUE"
 _USUAL_PREFIX = "model.ckpt"
 
 
@@ -81,13 +82,15 @@ class TensorFlow(Format):
         metadata = Metadata(details={"version": version}, record=record, partial=partial)
         return Checkpoint.from_tree(_with_model_names(leaves) if names == "model" else leaves, metadata=metadata)
 
-    def prepare(self, ckpt: Checkpoint, target: Location, step: int | None = None) -> Checkpoint:
+    def prepare(self, ckpt: Checkpoint, target: Location, context: Context, step: int | None = None) -> Checkpoint:
         if step is not None and (step < 0 or not isinstance(step, int)):
             raise Error(f"TensorFlow's steps are whole numbers from 0 on, and {step} is not one.")
         if step is not None and target.is_file():
             raise Error("it is a file, and a step needs a run directory.")
         if target.is_dir() and self.sniff(target):
             raise Error("it is a SavedModel", remedy=f"To replace its variables, name {_variables_of(target)}.")
+        if context.like is not None and (_OBJECT_GRAPH,) in context.like:
+            ckpt = ckpt.map_paths(_as_object_key)
         if (_OBJECT_GRAPH,) in ckpt and not any(_ATTRIBUTE in str(path[0]) for path in ckpt):
             # With it, tf.train.Checkpoint would look for keys that are no longer there.
             note(f"{_OBJECT_GRAPH} was left out, because no variable has the key that it gives.")
@@ -127,9 +130,15 @@ def _read_saved_model(directory: Location, wants_constants: bool) -> dict[str, A
 
 
 def _with_model_names(variables: dict[str, Any]) -> dict[str, Any]:
-    short = {key: key.removesuffix(f"{_ATTRIBUTE}VARIABLE_VALUE") for key in variables}
+    short = {key: key.removesuffix(_VARIABLE) for key in variables}
     uses = Counter(short.values())
     return {short[key] if uses[short[key]] == 1 else key: value for key, value in variables.items()}
+
+
+def _as_object_key(path: Path) -> Path:
+    """With the suffix again that names=model leaves out."""
+    name = str(path[0])
+    return path if name == _OBJECT_GRAPH or _ATTRIBUTE in name else (name + _VARIABLE, *path[1:])
 
 
 def _series_in(run: Location) -> str:
