@@ -3,6 +3,7 @@
 import shutil
 import zipfile
 
+import keras
 import pytest
 
 import ckport
@@ -68,3 +69,10 @@ def test_an_index_leads_nowhere_else(shards):
     (shards / "model.weights.json").write_text('{"weight_map": {"/vars": "../whole.weights.h5"}}')
     with pytest.raises(ckport.Error, match="leads outside"):
         ckport.open(shards)
+
+
+def test_sharded_epochs_are_a_run(tmp_path):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3)])
+    for epoch in (9, 10):
+        model.save_weights(tmp_path / f"epoch_{epoch}.weights.json", max_shard_size=SHARD)
+    assert (ckport.steps(tmp_path), len(ckport.open(tmp_path).tensors)) == ([9, 10], 2)

@@ -29,7 +29,19 @@ def all_series(directory: Location, operation: Operation) -> list[Series]:
             steps = [Step(name.number, place, series=prefix) for name, place in members]
             padded = [name.digits for name, _ in members if re.fullmatch(r"0\d+", name.digits)]
             found.append(Series(prefix, suffix, steps, max(map(len, padded), default=0), format))
-    return found
+    return [each for each in found if not _are_shards(each, found, operation)]
+
+
+def _are_shards(series: Series, found: list[Series], operation: Operation) -> bool:
+    """Whether numbered files belong to one step of another series, as its index says."""
+    others = [each for each in found if each is not series and each.format is series.format]
+    if not others:
+        return False
+    try:
+        whole = sniffing.whole_of(series.steps[0].location, [series.format], operation)
+    except Error:
+        return False
+    return any(step.location == whole for each in others for step in each.steps)
 
 
 def _format_among(members: list[Location], operation: Operation) -> FormatEntry | None:
