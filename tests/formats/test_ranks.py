@@ -1,5 +1,6 @@
 """The files of several ranks open as what torch itself gathers from them."""
 
+import json
 import os
 import re
 import shutil
@@ -156,6 +157,23 @@ def test_a_directory_stands_for_its_model_and_a_file_for_its_own_set(copy, saved
     assert loaded(actor) == loaded(saved / "tp")
     assert "optim_world_size_6_rank_*.pt" in ckport.convert(actor, "out.pt").losses[0]
     assert loaded(actor / "optim_world_size_6_rank_4.pt") == loaded(saved / "fsdp")
+
+
+def test_verls_config_goes_along_to_a_directory(copy):
+    (copy("tp") / "huggingface").mkdir()
+    Path("tp/huggingface/config.json").write_text('{"dtype": "float32"}')
+    assert not ckport.convert("tp", "out/", dst_format="safetensors", transforms=["cast bfloat16"]).losses
+    assert json.loads(Path("out/config.json").read_text()) == {"dtype": "bfloat16"}
+
+
+def test_runs_whose_directories_are_named_by_a_rank_stay_apart(saved):
+    shutil.copytree(saved / "tp", "lora_rank_0"), shutil.copytree(saved / "fsdp", "lora_rank_1")
+    assert loaded(f"lora_rank_1/{VERL.format(0)}") == loaded("lora_rank_1") == loaded(saved / "fsdp")
+
+
+def test_the_steps_that_only_the_first_rank_saved_are_a_run():
+    filled("run/rank0_step10.pt", 1), filled("run/rank0_step20.pt", 2)
+    assert ckport.steps("run") == [10, 20] and ckport.load("run")["a"][0, 0] == 2
 
 
 def test_directories_of_ranks_are_the_steps_of_a_run(saved):

@@ -28,6 +28,7 @@ from ckport.text import some
 
 from ..hub.names import weights_among
 from ..torch import read_torch
+from .companions import companions_in
 from .joining import by_rank
 from .names import RankSet, incomplete
 from .torch_ranks import note_side_by_side
@@ -125,7 +126,10 @@ class _Step:
             note_side_by_side(f"The {count} model-parallel ranks of {self._directory}")
         self._note_losses(model)
         step = field(model, "global_steps")
-        return Checkpoint.from_tree(tree, metadata=Metadata(step=step if type(step) is int else None))
+        run = self._directory.parent  # where transformers' Trainer puts the config
+        companions = companions_in(run) if (run / _LATEST).is_file() else {}
+        metadata = Metadata(step=step if type(step) is int else None, companions=companions)
+        return Checkpoint.from_tree(tree, metadata=metadata)
 
     def _refuse_other_layouts(self) -> None:
         if any(map(_OF_EXPERTS.fullmatch, self._names)):

@@ -13,7 +13,7 @@ Rank = tuple[int, ...]
 
 # Megatron appends the stage of the pipeline and the rank among experts, as in mp_rank_00_001.
 _FIELD = re.compile(
-    r"(?<![a-z])(?P<word>rank|consolidated|shard|part|partition|tp|pp|dp)[._=-]?"
+    r"(?<![a-z])(rank|consolidated|shard|part|partition)[._=-]?"
     r"(?P<numbers>(?<=mp_rank_)\d{2}(?:_\d{3}){1,2}(?!\d)|\d{1,9}(?!\d))",
     re.IGNORECASE | re.ASCII,
 )
@@ -48,9 +48,10 @@ class RankSet:
     @property
     def is_named_as_ranks(self) -> bool:
         """False for the likes of shard_0 and lora_rank_8, whose content must tell."""
-        if re.search(r"mp_rank_\*|^consolidated\.\*", self.pattern):
-            return True
-        is_counted = self.count is not None or not any(next(iter(self.names)))
+        has_first = not any(next(iter(self.names)))
+        if self.pattern.startswith("consolidated.*"):  # by itself, Meta's first file is the whole model
+            return len(self.names) > 1 or not has_first or self.count is not None
+        is_counted = self.count is not None or "mp_rank_*" in self.pattern or (has_first and len(self.names) > 1)
         return is_counted and re.search(r"rank[._=-]?\*", self.pattern, re.IGNORECASE) is not None
 
     def name_of(self, rank: Rank) -> str:
@@ -99,7 +100,7 @@ def sets_in(directory: Location) -> list[RankSet]:
     """Every set of files with torch's suffixes in a directory, or in its ranks' directories."""
     found: dict[str, dict[Rank, str]] = {}
     for name in _candidates(directory):
-        if _TORCH_SUFFIX.search(pattern := _pattern(name)):
+        if _TORCH_SUFFIX.search(pattern := _pattern(name)) and "*" not in name:
             found.setdefault(pattern, {})[tuple(map(int, _numbers(name)))] = name
     return [RankSet(directory, pattern, dict(sorted(names.items()))) for pattern, names in found.items()]
 
@@ -107,24 +108,20 @@ def sets_in(directory: Location) -> list[RankSet]:
 def set_of(file: Location) -> RankSet | None:
     """The set that a file belongs to by its name, which may have no other member."""
     directory, name = file.parent, file.name
-    if has_rank(directory.name) and (found := _set_with(directory.parent, f"{directory.name}/{name}")):
-        is_across_directories = len({each.partition("/")[0] for each in found.names.values()}) > 1
-        if is_across_directories or not has_rank(name):
-            return found
-    return _set_with(directory, name) if has_rank(name) else None
-
-
-def _set_with(directory: Location, name: str) -> RankSet | None:
-    if not _TORCH_SUFFIX.search(_pattern(name)):
+    if not has_rank(name):
+        directory, name = directory.parent, f"{directory.name}/{name}"
+    if not has_rank(name) or not _TORCH_SUFFIX.search(_pattern(name)):
         return None
     return next((each for each in sets_in(directory) if name in each.names.values()), None)
 
 
 def _candidates(directory: Location) -> Iterator[str]:
     for name, is_directory in directory.entries().items():
-        if has_rank(name) and "*" not in name:
-            inside = (f"{name}/{inner}" for inner in (directory / name).names() if "*" not in inner)
-            yield from inside if is_directory else [name]
+        if has_rank(name) and is_directory:
+            # Where the files have ranks of their own, their directories are separate runs, such as lora_rank_8.
+            yield from (f"{name}/{inner}" for inner in (directory / name).names() if not has_rank(inner))
+        elif has_rank(name):
+            yield name
 
 
 def _pattern(name: str) -> str:

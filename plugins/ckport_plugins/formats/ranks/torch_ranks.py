@@ -7,6 +7,7 @@ from ckport.text import some
 
 from ..hub.names import weights_among
 from ..torch import Torch, read_torch
+from .companions import companions_in
 from .joining import Ranks, by_rank
 from .names import RankSet, has_rank, set_of, sets_in
 from .trees import read_rank
@@ -16,7 +17,6 @@ _NOT_THE_MODEL = re.compile(r"^(?!.*model).*(optim|extra|rng|random|sched|data|t
 _TORCH_FILE = re.compile(r".*\.(pt|pth|bin|ckpt|tar|safetensors)")
 #: Files by which a directory is another format's.
 _OF_ANOTHER_FORMAT = re.compile(r"(__\d+)?\.metadata|model_index\.json|.*zero_pp_rank_\d+_mp_rank_\d+_optim_states\.pt")
-_COMPANIONS = ("params.json",)
 _START_OF_PICKLE = 1 << 16
 
 
@@ -65,7 +65,7 @@ class TorchRanks(Format):
             ckpt = Checkpoint.from_tree(by_rank(ranks.trees))
         if source.is_dir():
             _note_other_files(found)
-        companions = {name: file.data() for name in _COMPANIONS if (file := found.directory / name).is_file()}
+        companions = {} if _NOT_THE_MODEL.search(found.pattern) else companions_in(found.directory)
         return ckpt.with_metadata(companions=companions, partial=ranks.partial)
 
 
@@ -110,9 +110,7 @@ def _models_in(directory: Location) -> list[RankSet]:
         may_be_step = (is_directory or _TORCH_FILE.fullmatch(name)) and re.search(r"\d", name)
         if may_be_step and not has_rank(name) and not _NOT_THE_MODEL.search(name):
             return []
-    models = [each for each in sets if not _NOT_THE_MODEL.search(each.pattern)]
-    # By itself, Meta's first file is the whole model.
-    return [each for each in models if list(each.names.values()) != ["consolidated.00.pth"] and _holds_ranks(each)]
+    return [each for each in sets if not _NOT_THE_MODEL.search(each.pattern) and _holds_ranks(each)]
 
 
 def _model_in(directory: Location) -> RankSet:
