@@ -122,5 +122,5 @@ def test_listing_imports_no_plugins_code():
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert {name for name in loaded.splitlines()[-1].split() if name.startswith("ckport_plugins")} == {
         f"ckport_plugins.{name}"
-        for name in ("formats", "formats.pickled_types", "transforms", "frameworks", "stores", "commands")
+        for name in ("formats", "formats.pickled_types", "transforms", "frameworks", "stores", "commands", "maps")
     }

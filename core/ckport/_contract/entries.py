@@ -115,6 +115,14 @@ class ArchiveEntry(Entry):
 
 
 @dataclass(kw_only=True, eq=False)
+class MapEntry(Entry):
+    """Its target is the path of a file."""
+
+    naming: str
+    architectures: Sequence[str] = ()
+
+
+@dataclass(kw_only=True, eq=False)
 class PickleType(Entry):
     base: str | None = None  # that of its kind, unless it is built
     fields: tuple[str, ...] = ()

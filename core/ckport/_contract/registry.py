@@ -15,7 +15,18 @@ from .._ir.data import Data
 from .._ir.errors import Error
 from .._ir.matching import suggest
 from . import checking
-from .entries import BUILT_IN, ArchiveEntry, E, Entry, FormatEntry, FrameworkEntry, PickleType, StoreEntry, Table
+from .entries import (
+    BUILT_IN,
+    ArchiveEntry,
+    E,
+    Entry,
+    FormatEntry,
+    FrameworkEntry,
+    MapEntry,
+    PickleType,
+    StoreEntry,
+    Table,
+)
 from .stores import Member
 
 #: Grows when the plugin interface gains something. A plugin that needs a newer one sets `CKPORT_CONTRACT`.
@@ -47,6 +58,7 @@ class Registry:
         self.archives: Table[ArchiveEntry] = Table("archive")
         self.commands: Table[Entry] = Table("command")
         self.step_namings: Table[Entry] = Table("naming of steps")
+        self.maps: Table[MapEntry] = Table("map")
         self.matchers: Table[Entry] = Table("matcher")
         self.diagnoses: Table[Entry] = Table("diagnosis")
         self._problems: list[str] = []  # that registering has met
@@ -179,6 +191,12 @@ class Registry:
         step, and the step's digits; or None.
         """
         self._add(self.step_namings, Entry(name=name, target=target, origin=self._origin))
+
+    def add_map(self, name: str, file: str | os.PathLike[str], *, naming: str, architectures: Sequence[str]) -> None:
+        """Offer a map file to `port`. Its right side is `naming`, and `architectures` are the models that it is for."""
+        entry = MapEntry(name=name, target=os.path.abspath(file), origin=self._origin, naming=naming)
+        entry.architectures = _texts(architectures)
+        self._add(self.maps, entry)
 
     def add_matcher(self, name: str, target: str | Callable[..., Iterable[tuple[Any, Any]]]) -> None:
         """Offer a function that says which tensors belong together when a checkpoint does not fit its template.

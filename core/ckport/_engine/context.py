@@ -53,6 +53,10 @@ class Context:
         """Open another checkpoint. It counts as an input of the conversion, and is closed with it."""
         return open_input(self._operation, place, format, step)
 
+    def file(self, place: Place) -> Location:
+        """A plain file to read, such as a config. It counts as an input of the conversion."""
+        return self._operation.locate_file(place)
+
     def history(self, count: int, *, inclusive: bool = False) -> list[Checkpoint]:
         """The `count` steps before the source's in its run directory, newest first. `inclusive` starts at its own.
 

@@ -23,6 +23,7 @@ class Notes:
     spelling: Spelling = as_keyword
     is_collected: bool = True  # otherwise each note is a warning at once
     is_loss: dict[str, bool] = field(default_factory=dict)  # by each note's text
+    topics: dict[str, str] = field(default_factory=dict)  # the latest text of each
 
     @property
     def texts(self) -> tuple[str, ...]:
@@ -40,12 +41,19 @@ class Note(UserWarning):
     """A note from a function that returns no `Report`."""
 
 
-def note(text: str, *, loss: bool = False) -> None:
-    """Tell the user something, also from a tensor that is streaming. `strict` refuses a conversion with a `loss`."""
-    notes = _current.get()
+def note(text: str, *, loss: bool = False, topic: str | None = None) -> None:
+    """Tell the user something, also from a tensor that is streaming. `strict` refuses a conversion with a `loss`.
+
+    A note replaces the earlier one on its `topic`, as a running count does. As warnings, only the first is shown.
+    """
+    notes, earlier = _current.get(), None
+    if topic is not None:
+        earlier, notes.topics[topic] = notes.topics.get(topic), text
     if notes.is_collected:
+        if earlier is not None:
+            notes.is_loss.pop(earlier, None)
         notes.is_loss[text] = loss
-    else:
+    elif earlier is None:
         warnings.warn(printable(text), Note, stacklevel=2)
 
 

@@ -42,7 +42,19 @@ def _listing(registry: Registry) -> Iterator[str]:
         yield f"{table.what.capitalize()}s"
         yield from columns([(f"  {name}", *_facts(table[name], registry)) for name in sorted(table)])
         yield ""
+    if registry.maps:
+        yield from ("Maps, by architecture and naming", *columns(_map_table(registry)), "")
     yield "`ckport plugins NAME` shows options and an example."
+
+
+def _map_table(registry: Registry) -> list[tuple[str, ...]]:
+    offered = {(each, entry.naming) for entry in registry.maps.values() for each in entry.architectures}
+    namings = sorted({naming for _, naming in offered})
+    rows = [
+        (f"  {architecture}", *("x" if (architecture, naming) in offered else "." for naming in namings))
+        for architecture in sorted({architecture for architecture, _ in offered})
+    ]
+    return [("", *namings), *rows]
 
 
 def _facts(entry: Entry, registry: Registry) -> list[str]:

@@ -12,7 +12,7 @@ from ckport import Checkpoint, Error, Format, Location, Size, argument, note
 
 from .arrays import Encoding
 from .holding import EMPTY_CLASS, HOLDS, check_tree
-from .items import ARRAY_FILE, TOP_FILES, Saved, is_checkpoint, is_finished
+from .items import ARRAY_FILE, TOP_FILES, Saved, in_its_item, is_checkpoint, is_finished
 from .runs import FLAX_PREFIX, StepForm, step_form
 from .stores import PROCESS
 from .writing import write_checkpoint
@@ -81,6 +81,7 @@ class Orbax(Format):
         if ocdbt is None and not is_ocdbt:
             asking = argument("dst_format", "orbax ocdbt=true")
             note(f"The step is plain zarr, since the run's latest is not in OCDBT either. {asking} changes that.")
+        ckpt = in_its_item(ckpt) if form.has_items else ckpt
         check_tree(ckpt, ocdbt=is_ocdbt)
         return ckpt
 

@@ -18,6 +18,8 @@ from .tree import AGGREGATE, METADATA, Tree, is_tree
 STEP_METADATA, RECORD, DEFAULT, JSON_FILE = "_CHECKPOINT_METADATA", "ckport.json", "default", "metadata"
 #: The layout of a step that opens by item. `properties["layout"]` then has "tree" or "json" for each item.
 _BY_ITEM = "orbax items"
+#: With a name after it, the layout of a tree that belongs in that item when it is written as a step.
+_ONE_ITEM = "orbax item "
 #: The attribute that holds `custom_metadata` as JSON, unless that is itself a map of strings.
 CUSTOM = "custom_metadata"
 
@@ -65,6 +67,17 @@ def is_finished(step: Location, earlier: Iterable[Location]) -> bool:
     if _is_marked(step) or not step.is_dir() or not any(map(_is_marked, islice(earlier, _MOST_UNFINISHED))):
         return True
     return _step_metadata(step).keys() == _FIRST_RELEASE
+
+
+def in_its_item(ckpt: Checkpoint) -> Checkpoint:
+    """A tree whose layout names the item that its project restores, as a step that has just that item."""
+    layout = ckpt.metadata.layout or ""
+    if not layout.startswith(_ONE_ITEM):
+        return ckpt
+    name = layout.removeprefix(_ONE_ITEM)
+    properties = {**ckpt.metadata.properties, "layout": {name: "tree"}}
+    step = Checkpoint({}, metadata=ckpt.metadata).graft((name,), ckpt)
+    return step.with_metadata(layout=_BY_ITEM, properties=properties)
 
 
 def item_kinds(metadata: Metadata) -> dict[str, Any]:

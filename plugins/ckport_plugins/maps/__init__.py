@@ -1,0 +1,36 @@
+"""Maps between namings of weights: the transforms `map` and `port`, and the maps that are shipped."""
+
+import os
+
+import ckport
+
+#: The architectures of each shipped map, as `model_type` in a config names them. A file is NAMING-WHAT.map.
+_SHIPPED = {
+    "flax-bert": ["bert", "roberta", "xlm-roberta", "distilbert"],
+    "flax-gpt2": ["gpt2"],
+    "flax-llama": ["llama", "mistral"],
+    "flax-t5": ["t5", "mt5"],
+    "flax-vit": ["vit"],
+    "flax-whisper": ["whisper"],
+    "fused-qwen3-moe": ["qwen3_moe"],
+    "gemma-gemma3": ["gemma3_text"],
+    "gguf-llama": ["llama", "mistral"],
+    "h5-bert": ["bert", "roberta", "xlm-roberta", "distilbert"],
+    "h5-gpt2": ["gpt2"],
+    "maxtext-llama": ["llama"],
+    "meta-llama": ["llama"],
+    "t5x-t5": ["t5", "mt5"],
+    "tf1-bert": ["bert"],
+    "tf1-gpt2": ["gpt2"],
+    "vit_jax-vit": ["vit"],
+}
+
+
+@ckport.hookimpl
+def ckport_register(registry: ckport.Registry) -> None:
+    module = f"{__name__}.transforms"
+    registry.add_transform("map", f"{module}:map_", summary="rename and rearrange tensors by a file of rules")
+    registry.add_transform("port", f"{module}:port", summary="give a model another library's names and layouts")
+    for name, architectures in _SHIPPED.items():
+        file = os.path.join(os.path.dirname(__file__), "shipped", f"{name}.map")
+        registry.add_map(name, file, naming=name.partition("-")[0], architectures=architectures)

@@ -1,0 +1,153 @@
+"""From a plan to the result's recipes. No tensor is read."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from ckport import Checkpoint, Data, Error, Leaf, Path, Tensor, dtypes, note
+from ckport.text import some
+
+from .arithmetic import Arithmetic
+from .fitting import Contribution, Fit, is_second_copy, name_of
+from .language.axes import factors_in
+from .language.statements import Hint
+from .matching import Application, Match
+from .sizes import axis_length, factor_length, offset, term_length
+
+
+def build(fit: Fit, ckpt: Checkpoint, template: Checkpoint | None) -> Checkpoint:
+    """The result. Where the template has a name, the result has it as the same keys."""
+    statements, values = fit.values.map, fit.values
+    hints = [
+        (each.keyword, values.evaluate(each.value, each.line)) for each in statements.all(Hint) if each.side == "right"
+    ]
+    _tell(fit, [text for keyword, text in hints if keyword == "note"])
+    builder = _Builder(fit)
+    leaves: dict[str, Leaf] = {name: builder.tensor(name, parts) for name, parts in fit.results.items()}
+    known = {name_of(path): path for path in template or ()}
+    levels = dict(hints).get("levels")
+    paths = {known.get(name) or _path(name, levels): leaf for name, leaf in leaves.items()}
+    for name in fit.kept:
+        is_tensor = name in fit.tensors
+        paths[fit.paths.get(name, (name,))] = builder.source(name) if is_tensor else ckpt[fit.paths[name]]
+    layout = dict(hints).get("layout")
+    properties = {key: value for key, value in ckpt.metadata.properties.items() if key != "layout"}
+    result = ckpt.replace(paths) if fit.kept else Checkpoint(paths, metadata=ckpt.metadata)
+    if fit.kept and layout is None:
+        return result
+    return result.with_metadata(layout=layout and str(layout), properties=properties)
+
+
+def _tell(fit: Fit, remarks: list[Any]) -> None:
+    if fit.dropped:
+        note(f"{fit.values.map.file} has no place for {_listed(fit.dropped)}, which were left out.", loss=True)
+    if fit.padded:
+        note(f"The padding of {_listed(fit.padded)} was left out.")
+    for remark in remarks:
+        note(str(remark))
+
+
+def _listed(names: list[str]) -> str:
+    return some(f"'{name}'" for name in names)
+
+
+def _path(name: str, levels: Any) -> Path:
+    """With `levels`, only the last slashes nest."""
+    return tuple(name.rsplit("/", levels - 1 if isinstance(levels, int) else -1))
+
+
+class _Builder:
+    def __init__(self, fit: Fit) -> None:
+        self._fit, self._arithmetic = fit, Arithmetic(fit)
+
+    def source(self, name: str) -> Tensor:
+        return _agreed([(name, self._fit.tensors[name]), *self._fit.aliases.get(name, ())])
+
+    def tensor(self, name: str, contributions: list[Contribution]) -> Tensor:
+        copies = [[each] for each in contributions if is_second_copy(each)]
+        own = [each for each in contributions if not is_second_copy(each)]
+        versions = [own, *copies] if own else copies
+        return _agreed([(parts[0].application.first.name, self._assembled(name, parts)) for parts in versions])
+
+    def _assembled(self, name: str, contributions: list[Contribution]) -> Tensor:
+        first = contributions[0]
+        shape = tuple(axis_length(axis, first.application.sizes) for axis in first.application.result_axes)
+        blocks = [self._block(each) for each in contributions]
+        if len(blocks) == 1 and first.region.shape == first.region.whole_shape:
+            return _reshaped(blocks[0], shape)
+        dtype = blocks[0].dtype
+        if len({block.dtype for block in blocks}) > 1:
+            kinds = some(sorted({block.dtype for block in blocks}))
+            raise Error(f"'{name}' would be made of tensors of {kinds}", remedy="Cast them to one dtype first.")
+        pieces = [
+            (each.region.start, block.reshape(each.region.shape))
+            for each, block in zip(contributions, blocks, strict=True)
+        ]
+        pieces += [(cell.start, _zeros(dtype, cell.shape)) for cell in first.region.all_cells() if cell.is_padding]
+        return Tensor.from_pieces(dtype, first.region.whole_shape, pieces).reshape(shape)
+
+    def _block(self, contribution: Contribution) -> Tensor:
+        """The elements that one rule gives, in the result's order."""
+        application = contribution.application
+        rule, sizes, stacked = application.rule, application.sizes, application.stacked
+        members: dict[tuple[int, ...], list[tuple[str, Tensor]]] = {}
+        for match in application.matches:
+            member = self._cut_out(match, application, contribution.positions)
+            members.setdefault(tuple(match.positions[name] for name in stacked), []).append((match.name, member))
+        layers = [_agreed(members[at]) for at in itertools.product(*(range(sizes[name]) for name in stacked))]
+        block = layers[0] if len(layers) == 1 else Tensor.concat([each.reshape((1, *each.shape)) for each in layers])
+        wanted = [name for name in rule.own_names(application.result_axes) if sizes[name] != 1]
+        present = [name for name in (*stacked, *rule.own_names(application.source_axes)) if name in wanted]
+        if present != wanted:
+            block = block.reshape([sizes[name] for name in present]).transpose([present.index(name) for name in wanted])
+        return self._arithmetic.applied(rule, block)
+
+    def _cut_out(self, match: Match, application: Application, positions: Mapping[str, int]) -> Tensor:
+        """The rule's part of a source tensor, at one position along each axis that is unstacked."""
+        rule, sizes, tensor = application.rule, application.sizes, self.source(match.name)
+        if rule.left.is_part:
+            factors = factors_in(application.source_axes)
+            tensor = tensor.reshape([factor_length(factor, sizes) for factor in factors])
+            for axis, factor in enumerate(factors):
+                start = offset(factor, term := rule.own_term(factor), sizes)
+                tensor = tensor.slice(axis, start, start + term_length(term, sizes))
+        names = rule.own_names(application.source_axes)
+        if unstacked := [name for name in names if name in positions]:
+            tensor = tensor.reshape([sizes[name] for name in names])
+            for name in unstacked:
+                tensor = tensor.slice(names.index(name), positions[name], positions[name] + 1)
+        return tensor
+
+
+def _reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A tensor that is only renamed stays the same object, and so keeps its ties."""
+    return tensor if tensor.shape == tuple(shape) else tensor.reshape(shape)
+
+
+def _zeros(dtype: str, shape: Sequence[int]) -> Tensor:
+    zero = Data.of(bytes(dtypes.itemsize(dtype)))
+    return Tensor.from_range(zero, 0, dtype, [math.prod(shape)], strides=(0,)).reshape(shape)
+
+
+def _agreed(copies: list[tuple[str, Tensor]]) -> Tensor:
+    """The first of some tensors that should be equal. Reading it compares them."""
+    (name, tensor), others = copies[0], [each for each in copies if each[1] is not copies[0][1]]
+    for other_name, other in others:
+        differs = f"'{other_name}' should be a copy of '{name}', but differs"
+        if (other.dtype, other.shape) != (tensor.dtype, tensor.shape):
+            raise Error(f"{differs}: it is {other}, not {tensor}", remedy=_IF_COPIES_DIFFER)
+        tensor = Tensor.from_function(partial(_first_if_equal, differs), tensor, other, elementwise=True)
+    return tensor
+
+
+_IF_COPIES_DIFFER = "Drop the one that is wrong or, if the config ties what is not tied, correct it."
+
+
+def _first_if_equal(differs: str, block: Any, other: Any) -> Any:
+    if block.tobytes() != other.tobytes():
+        raise Error(differs, remedy=_IF_COPIES_DIFFER)
+    return block

@@ -1,0 +1,73 @@
+"""A model's `config.json`, and the files that belong with it."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckport import Checkpoint, Context, Data, Error, Location, check_limit
+
+CONFIG = "config.json"
+_COMPANION = re.compile(
+    r"(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|normalizer|chat_template"
+    r"|(pre)?processor_config)\.json|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model"
+    r"|chat_template\.jinja"
+)
+
+
+@dataclass(frozen=True)
+class Config:
+    """`files` are empty if the model has no config."""
+
+    content: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, Data] = field(default_factory=dict)
+
+    @property
+    def architecture(self) -> str | None:
+        found = self.content.get("model_type")
+        return found if isinstance(found, str) else None
+
+    @classmethod
+    def find(cls, named: str | None, ckpt: Checkpoint, context: Context) -> Config:
+        """The one that the user has named, or else the source's, or else the template's."""
+        if named is not None:
+            place = context.locate(named)
+            return cls._in(place, CONFIG, context) if place.is_dir() else cls._in(place.parent, place.name, context)
+        for each in filter(None, (ckpt, context.like)):
+            companions, source = each.metadata.companions, each.metadata.source
+            if CONFIG in companions:
+                return cls(_parsed(companions[CONFIG], f"the {CONFIG} of {source}"), dict(companions))
+            directory = source and (source if source.is_dir() else source.parent)
+            if directory and _has_config(directory):
+                return cls._in(directory, CONFIG, context)
+        return cls()
+
+    @classmethod
+    def _in(cls, directory: Location, name: str, context: Context) -> Config:
+        config = context.file(directory / name).data()
+        beside = [each for each in directory.names() if _COMPANION.fullmatch(each) and (directory / each).is_file()]
+        files = {CONFIG: config, **{each: context.file(directory / each).data() for each in beside}}
+        return cls(_parsed(config, directory / name), files)
+
+
+def _has_config(directory: Location) -> bool:
+    """A trainer's own config.json is not the model's, and one may be allowed to read only the checkpoint."""
+    try:
+        return (directory / CONFIG).is_file() and "model_type" in _parsed((directory / CONFIG).data(), directory)
+    except Error:
+        return False
+
+
+def _parsed(data: Data, what: object) -> dict[str, Any]:
+    check_limit("header", data.size, f"bytes in {what}")
+    try:
+        content = json.loads(data.read())
+    except (ValueError, RecursionError) as error:
+        raise Error(
+            f"{what} is not valid JSON ({error})", remedy="config= takes a config.json or its directory."
+        ) from None
+    if not isinstance(content, dict):
+        raise Error(f"{what} is not a JSON object", remedy="config= takes a config.json or its directory.")
+    return content

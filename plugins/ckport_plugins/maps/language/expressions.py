@@ -1,0 +1,145 @@
+"""Sizes, factors and conditions. They are spelt as in Python, but only parsed by it."""
+
+import ast
+import operator
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckport import Error
+
+#: Gives the value of a name, or None if it is not known.
+Lookup = Callable[[str], Any]
+
+_LONGEST = 400  # characters, which keeps the recursion shallow
+_LARGEST = 2**63
+_WORDS = {"true": True, "false": False, "null": None}
+_ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: lambda base, power: float(base) ** power,
+}
+_COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.In: lambda item, items: item in items,
+    ast.NotIn: lambda item, items: item not in items,
+}
+
+
+@dataclass(frozen=True)
+class Expression:
+    """Arithmetic on an unknown name is unknown, and a comparison with one is false.
+
+    >>> Expression.parse("head_dim or width / heads").value({"width": 24, "heads": 4}.get)
+    6
+    """
+
+    text: str
+    tree: ast.expr = field(compare=False, repr=False)
+
+    @classmethod
+    def parse(cls, text: str) -> "Expression":
+        text = text.strip()
+        if len(text) > _LONGEST:
+            raise Error(f"an expression has more than {_LONGEST} characters", remedy="Name its parts with `let`.")
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                tree = ast.parse(text, mode="eval").body
+        except (SyntaxError, ValueError, MemoryError):
+            raise Error(f"'{text}' is not an expression", remedy="Write one such as `hidden_size / heads`.") from None
+        list(_names(tree))  # refuses what `value` does not know
+        return cls(text, tree)
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(_names(self.tree)))
+
+    def value(self, lookup: Lookup) -> Any:
+        try:
+            return _value(self.tree, lookup)
+        except (ArithmeticError, TypeError) as error:
+            raise Error(f"'{self.text}' has no value: {error}.") from None
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _names(node: ast.expr) -> Iterator[str]:
+    children: list[ast.expr]
+    match node:
+        case ast.Constant(int() | float() | str()):
+            children = []
+        case ast.Name(word) if word.lower() in _WORDS:
+            children = []
+        case ast.Name() | ast.Attribute(ast.Name() | ast.Attribute()):
+            yield ast.unparse(node)
+            children = []
+        case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
+            children = [left, right]
+        case ast.Compare(left, [op], [right]) if type(op) in _COMPARISONS:
+            children = [left, right]
+        case ast.UnaryOp(ast.Not() | ast.USub(), operand) | ast.Call(ast.Name("bfloat16"), [operand], []):
+            children = [operand]
+        case ast.BoolOp(_, items) | ast.List(items) | ast.Tuple(items):
+            children = items
+        case _:
+            remedy = "It may have numbers, quoted text, names, arithmetic, comparisons, and, or, not and bfloat16()."
+            raise Error(f"an expression cannot have '{ast.unparse(node)}'", remedy=remedy)
+    for child in children:
+        yield from _names(child)
+
+
+def _value(node: ast.expr, lookup: Lookup) -> Any:
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.Name(word) if word.lower() in _WORDS:
+            return _WORDS[word.lower()]
+        case ast.BinOp(left, op, right):
+            return _calculated(_ARITHMETIC[type(op)], _value(left, lookup), _value(right, lookup))
+        case ast.Compare(left, [op], [right]):
+            sides = _value(left, lookup), _value(right, lookup)
+            return _COMPARISONS[type(op)](*sides) if None not in sides else isinstance(op, ast.NotEq | ast.NotIn)
+        case ast.UnaryOp(ast.Not(), operand):
+            return not _value(operand, lookup)
+        case ast.UnaryOp(_, operand):
+            return _calculated(operator.neg, _value(operand, lookup))
+        case ast.Call(_, [operand]):
+            return _calculated(_rounded_to_bfloat16, _value(operand, lookup))
+        case ast.BoolOp(op, items):
+            for item in items:
+                result = _value(item, lookup)
+                if bool(result) == isinstance(op, ast.Or):
+                    break
+            return result
+        case ast.List(items) | ast.Tuple(items):
+            return [_value(item, lookup) for item in items]
+    return lookup(ast.unparse(node))
+
+
+def _calculated(function: Callable[..., Any], *operands: Any) -> int | float | None:
+    if None in operands:
+        return None
+    for operand in operands:
+        if not isinstance(operand, int | float):
+            raise TypeError(f"{str(operand)[:40]!r} is not a number")
+    result = function(*operands)
+    if isinstance(result, complex) or not abs(result) < _LARGEST:
+        raise OverflowError("the result is out of range")
+    return int(result) if result == int(result) else float(result)
+
+
+def _rounded_to_bfloat16(number: float) -> float:
+    import ml_dtypes
+
+    return float(ml_dtypes.bfloat16(number))
