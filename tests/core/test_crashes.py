@@ -27,6 +27,7 @@ WRITERS = {
     "npz": ("npz", "out.npz", PLAIN),
     "flax": ("flax", "out.msgpack", PLAIN),
     "torch": ("torch", "out.pt", PLAIN),
+    "dcp": ("torch-dcp", "out", PLAIN),
     "pickle": ("pickle", "out.pkl.gz", PLAIN),
     "orbax": ("orbax", "out.orbax", PLAIN),
     "tensorflow": ("tensorflow", "out/", PLAIN),
