@@ -1,6 +1,7 @@
 """Pickles of other libraries' variables and modules, and of arrays in a project's own form."""
 
 import ast
+import io
 import pickle
 from pathlib import Path
 
@@ -139,12 +140,36 @@ def test_what_would_take_a_guess_stays_bytes(packed):
 def test_inspect_and_each_refusal_name_the_option(cli, monkeypatch):
     torch.save({"w": Packed(BYTES, "float32", (40, 3))}, "in.pt")
     assert "--from nested=true" in cli("inspect", "in.pt").err
+    refused = cli("convert", "in.pt", "out.npz")
+    assert refused.status == 2 and "--from nested=true" in refused.err
 
     Path("in.pkl").write_bytes(pickle.dumps({"w": Packed(BYTES, "float32", (40, 3))}))
     monkeypatch.setenv("CKPORT_MAX_HEADER", "400")
     refused = cli("inspect", "in.pkl")
     assert refused.status == 2 and "--from nested=true" in refused.err
     assert cli("convert", "in.pkl", "out.pt", "--from", "nested=true").status == 0
+
+
+def test_a_function_that_cloudpickle_stores_by_value_does_not_hide_its_arguments():
+    def restore(*parts):
+        pass
+
+    packed = Packed()
+    packed.reduced = restore, (BYTES, "float32", (40, 3))
+    assert tensors(pickled({"w": packed}), "nested=true") == {"w": WEIGHT.tolist()}
+    with ckport.open("in.pkl") as ckpt:
+        assert ckpt["w", 0] == BYTES and ckpt.kinds["w",].name == "__main__.restore"
+
+
+def test_a_keras_model_and_a_file_in_memory_open_under_their_own_paths():
+    import keras
+
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, use_bias=False)])
+    np.save(file := io.BytesIO(), floats(3))
+    assert tensors(pickled({"model": model, "file": file}), "nested=true") == {
+        "model/layers/dense/vars/0": model.get_weights()[0].tolist(),
+        "file": floats(3).tolist(),
+    }
 
 
 def test_strings_of_any_length_are_a_list():

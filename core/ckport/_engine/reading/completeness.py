@@ -108,6 +108,8 @@ def check_bytes(
         return
     nested = formats_of(values)
     advice = nesting.advice(nested) if nested else ""
+    if not advice and result.metadata.details.get("arrays_as_bytes"):
+        advice = f"The source holds arrays as bytes, and {argument('src_format', 'nested=true')} opens them."
     is_most = size > sum(tensor.nbytes for tensor in result.tensors.values()) + _size_of_text(result)
     if is_most and not result.tensors:
         raise Error(

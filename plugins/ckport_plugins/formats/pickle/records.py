@@ -178,7 +178,7 @@ def call(callee: Any, args: Any) -> Record:
 
 
 def _class_made_by(callee: Any) -> str:
-    """cloudpickle and dill store a class by value, as calls that would make it."""
+    """cloudpickle and dill store a class or a function by value, as calls that would make it."""
     for _ in range(4):
         if type(callee) is Global:
             return callee.name
@@ -187,6 +187,8 @@ def _class_made_by(callee: Any) -> str:
         maker, args = callee.name.rpartition(".")[2], callee.args
         if maker in ("_make_skeleton_class", "_make_skeleton_enum", "_create_type") and len(args) > 1:
             return f"__main__.{plain(args[1])!s:.200}" if isinstance(args[1], str | Payload) else "__main__.class"
+        if (function := _function_made_by(callee)) is not None:
+            return f"__main__.{function}"
         if callee.name == "builtins.getattr" and len(args) == 2 and type(args[0]) is Global:
             return f"{args[0].name}.{plain(args[1])!s:.200}" if isinstance(args[1], str | Payload) else callee.name
         if maker not in ("_class_setstate", "_rehydrate_skeleton_class") or not args:
@@ -194,3 +196,16 @@ def _class_made_by(callee: Any) -> str:
             return f"__main__.{plain(args[0])!s:.200}" if is_class else callee.name
         callee = args[0]
     raise Damaged("its pickle has a class that is made by itself")
+
+
+def _function_made_by(callee: Record) -> str | None:
+    """The name in the code of a function that is stored by value, or of a method, which is made from one."""
+    match callee.args:
+        case (Record() as function, _) if callee.name.endswith(("._builtin_type", "._load_type", "types.MethodType")):
+            callee = function
+    if not callee.name.endswith(("._make_function", "._create_function")) or not callee.args:
+        return None
+    code = callee.args[0]
+    # Its other arguments differ between versions of Python, but the first two texts are its file and its name.
+    texts = [each for each in code.args[:20] if type(each) is str] if type(code) is Record else []
+    return texts[1][:200] if len(texts) > 1 else None

@@ -45,7 +45,8 @@ def to_tree(found: Unpickled, registry: Registry, options: Options = DEFAULTS) -
     ckpt = Checkpoint.from_tree(found.root, expand=builder.expand, metadata=Metadata(record=found.structure))
     _note_rebuilt(found.root, builder.rebuilt, options.nested)
     note_omitted(found.root, (record for record in found.records if record not in builder.built))
-    return ckpt.with_metadata(partial=missing_part(ckpt))
+    details = {"arrays_as_bytes": len(builder.rebuilt)} if builder.rebuilt and not options.nested else {}
+    return ckpt.with_metadata(partial=missing_part(ckpt), details=details)
 
 
 def _note_rebuilt(root: Any, rebuilt: list[Record], is_opened: bool) -> None:
