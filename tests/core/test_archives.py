@@ -147,6 +147,11 @@ def test_several_checkpoints_open_under_their_names(cli):
     assert ckport.steps("agent.zip") == []
 
 
+@pytest.mark.parametrize("other", ["critic.pt", "critic_100.pt"])
+def test_one_numbered_name_makes_no_run(other):
+    assert firsts(pack("in.tar", {"actor_100.pt": saved(1), other: saved(2)})) == {"actor_100.pt|a": 1, f"{other}|a": 2}
+
+
 def test_a_named_format_chooses_among_the_members():
     pack("both.tar", {"a.pt": saved(1), "b.safetensors": saved(2, ".safetensors")})
     assert firsts("both.tar", format="safetensors") == {"a": 2}

@@ -121,6 +121,10 @@ def test_without_the_option_every_message_names_it(cli):
     assert status == 2 and advice in err
     status, _, err = cli("convert", holding({"worker": value, "w": floats(9000)}), "out.npz")
     assert status == 0 and advice in err
+    ckport.save({"worker": {"w": WEIGHTS}, "w": floats(9000)}, "template.npz")
+    for words in (["-t", "subtree worker/w"], ["--like", "template.npz"]):
+        status, _, err = cli("convert", "outer.pkl", "other.npz", *words)
+        assert status == 2 and advice in err
     assert cli("inspect", "outer.pkl", "--from", "nested=true").err == ""
 
 

@@ -21,7 +21,7 @@ from .inputs import Choice, Opened, Run
 from .names import number_in, parse_name
 from .operation import Operation
 from .reading import sniffing
-from .reading.opening import Source
+from .reading.opening import Source, naming_nested
 from .transforming import Transform
 
 
@@ -68,12 +68,13 @@ class Request:
         """The source as it is, and the result of the transforms, held against `like`."""
         source = self.read(operation)
         subject = operation.source or source.metadata.source or "the tree"
-        result = transforming.apply(source, self.transforms, subject, operation)
-        if operation.like is not None:
-            operation.like = like.in_nearer_names(operation.like, result, operation)
-            with explaining("use", subject):
-                result = ties.tied_like(result, operation.like)
-                like.check(result, operation.like, operation.registry)
+        with naming_nested(source, operation):
+            result = transforming.apply(source, self.transforms, subject, operation)
+            if operation.like is not None:
+                operation.like = like.in_nearer_names(operation.like, result, operation)
+                with explaining("use", subject):
+                    result = ties.tied_like(result, operation.like)
+                    like.check(result, operation.like, operation.registry)
         return source, result
 
     def read(self, operation: Operation) -> Checkpoint:

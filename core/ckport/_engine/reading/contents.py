@@ -20,6 +20,7 @@ from ..inputs import Opened, Run
 from ..operation import Operation
 from . import sniffing
 from .nesting import grafted, reason
+from .series import all_series
 
 
 class Finder(Protocol):
@@ -61,7 +62,20 @@ class Contents:
 
     def _opens(self, place: Location) -> bool:
         with explaining("read", place):
-            return self._finder.is_known(place) or self._finder.run_at(place) is not None
+            return self._finder.is_known(place) or self._is_run(place)
+
+    def _is_run(self, place: Location) -> bool:
+        """One numbered name, as in actor_1.pt, does not hide the other checkpoints beside it."""
+        try:
+            run = self._finder.run_at(place)
+        except Error:
+            numbered = all_series(place, self._operation)
+            if len(numbered) > 1 and all(len(each.steps) == 1 for each in numbered):
+                return False
+            raise
+        if run is None or run.series is None or run.series.is_named_as_steps or len(run.series.steps) > 1:
+            return run is not None
+        return sum(self._finder.is_known(Location(place) / name) for name in place.names()) == 1
 
     def _search_archive(self, top: Location) -> Iterator[Location]:
         # A lone directory is what was packed, even if a format would take the top for one that has it as a part.

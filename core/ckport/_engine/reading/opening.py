@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from ..._contract.bound import BoundFormat, parse_options, read_options
@@ -25,7 +26,7 @@ from ..names import Series
 from ..operation import Operation
 from . import completeness, runs, series, sniffing
 from .contents import Contents
-from .nesting import Nesting, grafted
+from .nesting import Nesting, advice, grafted
 
 
 class Source:
@@ -230,6 +231,17 @@ class Source:
 def nested_formats(leaves: Mapping[Path, Leaf], operation: Operation) -> dict[Path, str]:
     """The format of each bytes value that `nested=true` would open."""
     return _nesting(leaves, {"nested": True}, operation).formats()
+
+
+@contextmanager
+def naming_nested(source: Checkpoint, operation: Operation) -> Iterator[None]:
+    """What a transform or a template misses may lie in a checkpoint that the source holds as bytes."""
+    try:
+        yield
+    except Error as error:
+        if formats := nested_formats(source, operation):
+            error.details = (*error.details, advice(formats))
+        raise
 
 
 def _nesting(leaves: Mapping[Path, Leaf], options: Mapping[str, Any], operation: Operation) -> Nesting:
