@@ -16,7 +16,7 @@ from ._engine.request import Request
 from ._engine.transforming import Transform
 from ._io.location import Place
 from ._ir.checkpoint import Checkpoint
-from ._ir.errors import explaining
+from ._ir.errors import Error, explaining
 from ._ir.notes import Notes, as_keyword, noting
 
 
@@ -133,6 +133,12 @@ def save(
     with start_operation(registry, Notes(_as_own_keyword)).running() as operation:
         with explaining("write", destination := operation.locate(dst, is_input=False)):
             ckpt = live.flatten(tree, operation.registry)
+            is_file_name = any(each.has_suffix(destination.name) for each in operation.registry.formats.values())
+            if (step is not None or keep is not None) and is_file_name and not destination.wants_directory:
+                raise Error(
+                    "step= and keep= are for a run directory, and this is named like a file",
+                    remedy="Name a directory, and give the format as format=.",
+                )
             format = _with_options(format, step=step, keep=keep)
         plan = Plan.to_save(ckpt, Destination(destination, format), operation)
         with as_asked(progress) as shown:

@@ -84,6 +84,12 @@ def test_a_training_loop(format):
     assert ckport.load("run")["w"].tolist() == [3, 3]
 
 
+def test_a_step_does_not_make_a_directory_of_a_files_name():
+    with pytest.raises(Error, match="named like a file"):
+        ckport.save({"w": floats(1)}, "model.npz", step=1)
+    assert not os.listdir()
+
+
 def test_a_damaged_run_does_not_pass_for_a_new_one():
     os.mkdir("run")
     Path("run/checkpoint_5.npz").write_text("cut")

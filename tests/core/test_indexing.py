@@ -82,4 +82,5 @@ def test_numpy_takes_a_tensor():
     tensor = Tensor.from_array(np.array([1, 2], ml_dtypes.bfloat16))
     assert np.asarray(tensor).dtype == ml_dtypes.bfloat16 and np.asarray(tensor, "f8").tolist() == [1, 2]
     assert (len(tensor), np.stack([tensor, tensor]).shape) == (2, (2, 2))
+    assert (int(Tensor.from_array(np.int64(7))), float(tensor.slice(0, 1, 2))) == (7, 2)
     assert Tensor.from_array(np.float32(0)) and Tensor.from_array(np.zeros(0))

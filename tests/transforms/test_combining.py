@@ -61,7 +61,7 @@ def test_average_last_counts_back_from_the_chosen_step(saved):
         saved({"w": np.full(1, step, "f4")}, "run", format=f"flax step={step}")
     with pytest.warns(ckport.Note, match=r"steps 11, 10, 9 "):
         assert ckport.load("run", transforms=["average last=3"])["w"] == 10
-    with pytest.warns(ckport.Note, match=r"steps \[9\]"):
+    with pytest.warns(ckport.Note, match="steps 10, 9 "):
         assert ckport.load("run", transforms=["average last=2"], step=10)["w"] == 9.5
     assert result({"w": np.zeros(1, "f4")}, "average run step=8")["w"] == 4
     with refusal("3 steps before step 11"):

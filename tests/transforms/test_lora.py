@@ -173,6 +173,15 @@ def test_a_base_with_more_around_it():
     torch.testing.assert_close(merged["raw"], dict(twice["raw"]), rtol=0, atol=0)
 
 
+def test_a_model_whose_names_differ_on_disk():
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, image_size=8, patch_size=4
+    )
+    config = transformers.LlavaConfig(vision_config=vision, text_config=llama().config, image_token_index=1)
+    model = transformers.LlavaForConditionalGeneration(config)
+    assert_merges(model, train(model, target_modules=["q_proj", "lm_head", "linear_1"]))
+
+
 def test_scale_multiplies_alpha_and_an_optimizer_beside_the_adapter_is_no_loss():
     model = llama()
     train(model)

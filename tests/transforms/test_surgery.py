@@ -191,3 +191,15 @@ def test_a_finished_trainer_directory_averages_its_last_steps():
     assert after("run", "average last=3 weights=1,2,0")["a"][0, 0] == np.float32(10 / 3)
     with pytest.raises(Error, match="has 3 steps, not 4"):
         after("run", "average last=4")
+
+
+def test_the_language_model_beside_a_vision_tower_of_equal_depth():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    vision = transformers.CLIPVisionConfig(**sizes, num_hidden_layers=4)
+    settings = transformers.LlavaConfig(vision_config=vision, text_config=tiny_llama().config, image_token_index=1)
+    model = transformers.LlavaForConditionalGeneration(settings)
+    operate(model, "keep-layers 0,1 layers.{} *language_model*", "pad 64 *embed_tokens* *lm_head*")
+    del model.model.language_model.layers[2:]
+    model.resize_token_embeddings(64, mean_resizing=False)
+    model.lm_head.weight.data[50:] = model.get_input_embeddings().weight.data[50:] = 0
+    assert_loads_as("out", model)

@@ -233,6 +233,17 @@ class Tensor:
             raise TypeError("a Tensor without axes has no len()")
         return self.shape[0]
 
+    def __int__(self) -> int:
+        return int(self._item())
+
+    def __float__(self) -> float:
+        return float(self._item())
+
+    def _item(self) -> Any:
+        if math.prod(self.shape) != 1:
+            raise TypeError(f"only a Tensor of one element is a number, not {self}")
+        return self.numpy().item()
+
     def __bool__(self) -> bool:
         return True  # whatever its length or its values, so that `if tensor := leaves.get(path)` works
 

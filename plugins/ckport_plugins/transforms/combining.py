@@ -77,10 +77,10 @@ def average(
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
         rest, factors = others, shares
-        if last is not None and others[0].metadata.source == ckpt.metadata.source:
-            rest = others[1:]
-        elif last is not None:  # the source is the run's final model, which gives only what is not averaged
-            factors = (0.0, *shares)
+        if last is not None and _is_final_model(ckpt, others[0]):
+            factors = (0.0, *shares)  # it gives only what is not averaged
+        elif last is not None:
+            rest = others[1:]  # the first is the source, before any other transform
         return _across(rest, at, partial(_mean, factors, divisor), fits)(ckpt)
 
     return apply
@@ -122,6 +122,11 @@ def _point_to_lora(ckpt: Checkpoint, adapter: Checkpoint) -> None:
 
 def _accumulator(tensor: Tensor) -> str | None:
     return "float64" if dtypes.is_float(tensor.dtype) else "complex128" if tensor.dtype.startswith("complex") else None
+
+
+def _is_final_model(ckpt: Checkpoint, step: Checkpoint) -> bool:
+    """Whether it is the directory that holds the steps, as a Trainer's is at the end."""
+    return step.metadata.source is not None and step.metadata.source.parent == ckpt.metadata.source
 
 
 def _shares(weights: tuple[float, ...], count: int, normalize: bool) -> tuple[tuple[float, ...], float]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ..._contract.bound import BoundFormat, Number, parse_options, write_options
-from ..._contract.entries import FormatEntry
+from ..._contract.entries import BUILT_IN, FormatEntry
 from ..._contract.formats import Step
 from ..._contract.specs import split_spec
 from ..._io.draft import Rehearsal
@@ -93,7 +93,12 @@ def _for_directory(
 
 
 def _holds_any_tree(entry: FormatEntry, operation: Operation) -> bool:
-    return entry.writes and any(each.holds.record for each in sniffing.loadable([entry], operation))
+    """Only ckport's own formats count, so that installing a plugin does not change what a program writes."""
+    return (
+        entry.origin == BUILT_IN
+        and entry.writes
+        and any(each.holds.record for each in sniffing.loadable([entry], operation))
+    )
 
 
 def _undecided(ckpt: Checkpoint, operation: Operation) -> Error:
@@ -191,7 +196,8 @@ def place(
     if step is None:
         with_step = argument("dst_format", f"{entry.name} step=N")
         if not required or destination.names():
-            raise Error("it is a run directory, and the source has no step", remedy=f"Pass {with_step}.")
+            otherwise = "" if required or options.keys() & _RUN_OPTIONS else ", or name a file in it"
+            raise Error("it is a run directory, and the source has no step", remedy=f"Pass {with_step}{otherwise}.")
         step = 0
         note(f"The source has no step, so this is step 0. Pass {with_step} for another.")
     if not math.isfinite(step):

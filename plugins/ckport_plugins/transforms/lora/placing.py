@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ckport import Checkpoint, Error, Path, Tensor, dtypes, note
 from ckport.text import some, suggest
@@ -89,7 +90,8 @@ class Model:
             if not is_vocabulary or tensor.shape[1:] != old.value.shape[1:]:
                 raise Error(f"'{found}' is {old.value}, and {tensor} in the adapter", remedy=self._wrong_base())
         elif tensor.shape != old.value.shape and not is_vocabulary:
-            note(f"'{found}' was {old.value}, and is {tensor} in the adapter.")
+            advice = " Correct its size in config.json." if self._config else ""
+            note(f"'{found}' was {old.value}, and is {tensor} in the adapter.{advice}", loss=bool(self._config))
         if dtypes.is_float(tensor.dtype) and old.value.dtype in _FLOATS:
             tensor = arithmetic.applied(tensor, [], old.value.dtype, found)
         if not is_copy or self._adapter.config.get("ensure_weight_tying"):
@@ -137,9 +139,16 @@ class Model:
                     votes["".join(f"{part}." for part in parts[:start]), ""] += 1
         best = [shift for shift, count in votes.items() if count == max(votes.values())]
         if len(best) > 1 and ("", "") not in best:
-            places = some(f"'{added or dropped}'" for dropped, added in best)
+            places = some(f"'{added or dropped}'" for dropped, added in sorted(best))
             raise Error(f"the adapter fits at several places: {places}", remedy="Name one with at=, after 'split .'.")
         return best[0] if len(best) == 1 else ("", "")
+
+    @cached_property
+    def _by_bare_name(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for name in by_name(self._base):
+            names.setdefault(_bare(name), []).append(name)
+        return names
 
     def _shifted(self, name: str) -> str:
         return self._added + name.removeprefix(self._dropped)
@@ -147,9 +156,8 @@ class Model:
     def _find(self, name: str) -> str | None:
         """The base's name for one of the adapter's."""
         found = next((each for each in (self._shifted(name), name) if each in self._weights), None)
-        if found is None:
-            alike = [each for each in self._weights if _bare(each) == _bare(name)]
-            found = alike[0] if len(alike) == 1 else None
+        if found is None and len(alike := self._by_bare_name.get(_bare(name), [])) == 1:
+            found = alike[0]
         if found is None and self._embedding is not None and (HEAD.search(name) or EMBEDDING.search(name)):
             self._imply(found := self._shifted(name))
         if found is not None and self._asked_as.setdefault(found, name) != name:
@@ -211,5 +219,5 @@ class Model:
             )
 
 
-def _bare(name: str) -> list[str]:
-    return [part for part in name.split(".") if part not in _WRAPPERS]
+def _bare(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
