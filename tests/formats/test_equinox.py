@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import safetensors.numpy
 
 import ckport
 from ckport.testing import FormatContract
@@ -134,6 +135,17 @@ def test_where_a_dict_may_have_been_a_class_the_order_is_said():
     assert leaves(ckport.load("sorted.eqx", like="in.pkl")) == leaves(tree)
     with pytest.warns(ckport.Note, match="also fit"):
         ckport.load("sorted.eqx", like="in.npz")
+
+
+def test_an_order_that_safetensors_made_is_never_taken_in_silence():
+    norm = eqx.nn.LayerNorm(2)
+    safetensors.numpy.save_file({"weight": floats(2, seed=1), "bias": floats(2)}, "norm.safetensors")
+    assert any("stored order" in note for note in ckport.convert("norm.safetensors", "out.eqx").notes)
+    report = ckport.convert("norm.safetensors", "out.eqx", like=norm, overwrite=True)
+    assert not any("stored order" in note for note in report.notes)
+    assert bits(eqx.tree_deserialise_leaves("out.eqx", norm).bias) == bits(floats(2))
+    with pytest.warns(ckport.Note, match="also fit"):
+        ckport.load("out.eqx", like="norm.safetensors")
 
 
 def test_the_shapes_tell_that_a_template_is_of_dicts():

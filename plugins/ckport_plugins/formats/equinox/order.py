@@ -21,14 +21,11 @@ def paths_to_write(ckpt: Checkpoint, template: Checkpoint | None, order: Order |
     """Every path of `ckpt`, in the order of the template if there is one."""
     model = ckpt if template is None else template
     paths = _paths(model, order or _likely_order(model))
-    if (
-        order is None
-        and _likely_order(model) == "stored"
-        and _saved(paths, model) != _saved(_paths(model, "sorted"), model)
-    ):
+    if order is None and _is_in_doubt(model):
         note(
-            "The leaves are in the stored order, which must be that of the model's fields. If the model is itself made "
-            f"of dicts, whose keys JAX sorts, pass {argument('dst_format', 'equinox order=sorted')}."
+            "The leaves are in the stored order, which must be that of the model's fields. "
+            f"{argument('like')} with a checkpoint that ckport.save made of the model settles that. If the model is "
+            f"made of dicts, whose keys JAX sorts, pass {argument('dst_format', 'equinox order=sorted')}."
         )
     return list(dict.fromkeys([*(path for path in paths if path in ckpt), *ckpt]))
 
@@ -43,10 +40,10 @@ def paths_to_read(shapes: Sequence[Shape], template: Checkpoint) -> list[Path]:
         fitting = [paths for paths in candidates if [_shape(template[path]) for path in paths] == list(shapes)]
         if not fitting:
             continue
-        if fitting[0] != fitting[-1]:
+        if _is_in_doubt(template) and len(set(shapes)) < len(shapes):
             note(
-                "The leaves were named in the template's stored order, as for the fields of a class. They also fit "
-                "its keys in sorted order, as JAX saves a dict. A pickle or a live tree as the template settles it."
+                "The template does not record the model's classes, and leaves of one shape also fit it in another "
+                "order. The live model, or a checkpoint that ckport.save made of it, settles their names."
             )
         if len(fitting[0]) < len(whole[0]):
             note("The file has only the model's arrays, so its Python numbers are the template's.")
@@ -58,6 +55,11 @@ def _likely_order(ckpt: Checkpoint) -> Order:
     """Whether the tree's dicts are surely dicts: it is live, or from a file that would have told a class from one."""
     keeps_classes = ckpt.metadata.format in (None, "pickle") or any(k.base == "object" for k in ckpt.kinds.values())
     return "sorted" if keeps_classes else "stored"
+
+
+def _is_in_doubt(ckpt: Checkpoint) -> bool:
+    """Whether it has names whose order may be the file's own, as in safetensors, which sorts them."""
+    return _likely_order(ckpt) == "stored" and any(type(key) is str for path in ckpt.tensors for key in path)
 
 
 def _paths(ckpt: Checkpoint, order: Order) -> list[Path]:
