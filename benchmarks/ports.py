@@ -16,10 +16,12 @@ TRANSPOSE = "transpose 1,0 **/*_proj"
 JOBS = {
     "transpose": ("llama.safetensors", [TRANSPOSE]),
     "scan": ("llama.safetensors", [TRANSPOSE, "stack-layers layers.{} layers axis=1"]),
+    "map": ("llama.safetensors", [f"map '{Path(__file__).with_name('scan.map')}'"]),
     "unscan": ("llama-scanned.orbax", ["unstack-layers layers layers/{} axis=1", TRANSPOSE]),
     "float16": ("llama.safetensors", ["cast float16"]),
     "float8": ("llama.safetensors", ["cast float8_e4m3fn"]),
 }
+SAME_WORK = {"map": "scan"}
 
 
 def main():
@@ -44,7 +46,7 @@ def main():
         commands = {
             "cp": ["cp", home / "llama.safetensors", target],
             "ckport": [*CKPORT, "convert", home / source, target, *options],
-            "script": [*SCRIPT, job, home / source, target],
+            "script": [*SCRIPT, SAME_WORK.get(job, job), home / source, target],
         }
         cp, ours, script = bench.race(commands).values()
         row(

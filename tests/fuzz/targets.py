@@ -12,6 +12,7 @@ import warnings
 from pathlib import Path
 
 import google_crc32c
+import numpy as np
 import zstandard
 
 import ckport
@@ -80,9 +81,17 @@ TARGETS = {
     "gguf": {"corpus/quantized/gguf-q4_0/*.gguf": 0, "corpus/containers/gguf-floats/*.gguf": 0},
     "onnx": {"corpus/containers/onnx-raw-data/*.onnx": 0, "fuzz/seeds/*.onnx": 0},
     "archives": {"fuzz/seeds/*.tar": 0, "fuzz/seeds/*.zip": 0, "fuzz/seeds/*.nested": 0},
+    "map": {"fuzz/seeds/*.map": 0},
     "text": {"stored/**/ckport.toml": 0},
 }
 _OPTIONS = {"archives": "nested=true", "models": "names=model nested=true"}
+_MAPPED = {
+    "embed.weight": np.ones((5, 4), "f4"),
+    **{f"h.{layer}.{part}.weight": np.ones((4, 4), "f4") for layer in range(3) for part in "qkv"},
+    **{f"h.{layer}.norm.weight": np.ones(4, "f4") for layer in range(3)},
+    "head.0.bias": np.ones(2, "f4"),
+    "step": 3,
+}
 _OCDBT = (b"\x0c\xdb\x3a\x2a", b"\x0c\xdb\x20\xde")
 
 
@@ -149,7 +158,8 @@ class Target:
         """Whether the input opened."""
         file, checkpoint = self.places[given[0] % len(self.places) if given else 0]
         file.write_bytes(_sealed(given[1:]))
-        return opens(lambda: self._text(file) if self.name == "text" else self._read(checkpoint))
+        read = {"text": self._text, "map": self._map}.get(self.name, self._read)
+        return opens(lambda: read(checkpoint))
 
     def _read(self, checkpoint):
         with ckport.open(checkpoint, format=_OPTIONS.get(self.name)) as ckpt:
@@ -157,6 +167,10 @@ class Target:
             for tensor in ckpt.tensors.values():
                 if tensor.nbytes < 1 << 22:  # a larger one is legal, and only slow
                     tensor.data.read()
+
+    def _map(self, file):
+        forward = f"map '{file}'"
+        ckport.load(_MAPPED, transforms=[forward, f"{forward} reverse=true"])
 
     def _text(self, file):
         for line in file.read_text(errors="replace").splitlines()[:8]:

@@ -247,7 +247,6 @@ W = {"w": normal(6, 4)}
         ("w = k  optinal", W, "Did you mean 'optional'?"),
         ("ignor left x\nw = k", W, "Did you mean 'ignore'?"),
         ("in a = b\nw = k", W, "has no block"),
-        ("w = k\n  v = l", W, "indented"),
         ("version 2\nw = k", W, "Upgrade ckport"),
         ("w = k\n? v = l", W, "not settled, from line 2"),
         ("include m.map", W, "includes itself"),
@@ -273,6 +272,7 @@ TEXT = "# Gewichte für alle\nin a. = b/  # prefixes\n\tw [x, y] = k [y, x]\n\n\
         TEXT.replace("\t", "    ").replace("\n", "  \n").rstrip().encode(),
         TEXT.replace(" = ", "=").replace(" [", "[").encode(),
         TEXT.replace(" ", "\xa0").encode(),
+        TEXT.replace("\tsize", "\t size").encode(),
     ],
 )
 def test_a_file_may_be_saved_as_people_save_it(content):

@@ -1,13 +1,14 @@
 """Saying how a checkpoint differs from its template, in one line for all the layers that differ alike."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from .._contract.registry import Registry
+from .._ir import layers
 from .._ir.checkpoint import Checkpoint
 from .._ir.errors import Error
-from .._ir.matching import LAYER_NUMBER, Matcher
+from .._ir.matching import Matcher
 from .._ir.paths import Path, path_text, quote_path, untyped
 from .._ir.tensor import Tensor
 from .._ir.text import some
@@ -91,7 +92,8 @@ def _strays(
     for members in list(lines.values())[:_LISTED]:
         paths, leaf = [path for path, _ in members], members[0][1]
         if likely := [partner for path in paths for partner in partners.get(path, ())]:
-            hint = f"; the best match is {some(map(_folded, _by_layer(likely)), 4)}"
+            names_by_layer = (f"'{layers.folded(each)}'" for each in layers.by_layer(map(path_text, likely)))
+            hint = f"; the best match is {some(names_by_layer, 4)}"
         elif close := names.nearest(path_text(paths[0]), cutoff=0):
             hint = f"; the nearest name is '{close}'"
         else:
@@ -101,7 +103,7 @@ def _strays(
 
 
 def _wrong(word: str, wrong: list[Wrong]) -> Iterator[str]:
-    lines: dict[tuple[str, str, str], list[Path]] = {}
+    lines: dict[tuple[object, str, str], list[Path]] = {}
     for path, ours, theirs in wrong:
         lines.setdefault((_unnumbered(path), _brief(ours), _brief(theirs)), []).append(path)
     # Two layers that have changed places each have the shape that the other wants.
@@ -117,37 +119,12 @@ def _wrong(word: str, wrong: list[Wrong]) -> Iterator[str]:
     yield from _more(word, list(lines.values()))
 
 
-def _unnumbered(path: Path) -> str:
-    return LAYER_NUMBER.sub("\0", path_text(path))
-
-
-def _by_layer(paths: Iterable[Path]) -> Iterable[list[Path]]:
-    alike: dict[str, list[Path]] = {}
-    for path in dict.fromkeys(paths):
-        alike.setdefault(_unnumbered(path), []).append(path)
-    return alike.values()
+def _unnumbered(path: Path) -> tuple[str, ...]:
+    return layers.unnumbered(path_text(path))
 
 
 def _folded(paths: list[Path]) -> str:
-    """Paths that differ only in numbers, as one.
-
-    >>> print(_folded([("layers", layer, "experts", expert) for layer in range(12) for expert in (0, 2)]))
-    'layers/{0..11}/experts/{0,2}'
-    """
-    if len(paths) == 1:
-        return quote_path(paths[0])
-    columns = zip(*(LAYER_NUMBER.findall(path_text(path)) for path in paths), strict=True)
-    return f"'{LAYER_NUMBER.sub(lambda _: _range(next(columns)), path_text(paths[0]))}'"
-
-
-def _range(texts: Iterable[str]) -> str:
-    numbers = sorted(set(texts), key=lambda text: (len(text), text))
-    if len(numbers) == 1:
-        return numbers[0]
-    has_no_gap = "".join(numbers).isdecimal() and int(numbers[-1]) - int(numbers[0]) + 1 == len(numbers)
-    if has_no_gap:
-        return f"{{{numbers[0]}..{numbers[-1]}}}"
-    return f"{{{','.join([*numbers[:3], '...', numbers[-1]] if numbers[6:] else numbers)}}}"
+    return quote_path(paths[0]) if len(paths) == 1 else f"'{layers.folded(list(map(path_text, paths)))}'"
 
 
 def _brief(leaf: Any) -> str:

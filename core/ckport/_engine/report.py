@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+from .._ir import layers
 from .._ir.checkpoint import Checkpoint
 from .._ir.display import Row, abridged, as_html, columns, counted, size
 from .._ir.paths import path_text
 from .._ir.tensor import Tensor
 from .._ir.text import printable, some
+
+_FOLDED_FROM = 3  # layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +41,7 @@ class Report:
         return f"<Report: {printable(closing_line(self))}>"
 
     def _repr_html_(self) -> str:
-        paths = [(" + ".join(old) or "(new)", "->", new or "(dropped)", what) for old, new, what in self.paths]
-        return as_html(closing_line(self), [*self._remarks(), *paths])
+        return as_html(closing_line(self), [*self._remarks(), *path_rows(self)])
 
     def _remarks(self) -> list[Row]:
         losses = set(self.losses)
@@ -59,6 +61,24 @@ def closing_line(report: Report) -> str:
     verb = "Would write" if report.dry_run else "Wrote"
     origin = "" if report.source is None else f" from {report.source}"
     return f"{verb} {report.destination}{origin} ({', '.join(facts)})"
+
+
+def path_rows(report: Report) -> list[Row]:
+    """What each path becomes, with one row for all the layers that fare alike."""
+    alike: dict[object, list[tuple[tuple[str, ...], str | None, str]]] = {}
+    for old, new, what in report.paths:
+        likeness = frozenset(map(layers.unnumbered, old)), new and layers.unnumbered(new), what
+        alike.setdefault(likeness, []).append((old, new, what))
+    rows: list[Row] = []
+    for group in alike.values():
+        for run in [group] if len(group) >= _FOLDED_FROM else [[each] for each in group]:
+            sources = layers.by_layer(name for old, _, _ in run for name in old)
+            results = [new for _, new, _ in run if new is not None]
+            before = " + ".join(
+                layers.folded(each) if len(each) >= _FOLDED_FROM else " + ".join(each) for each in sources
+            )
+            rows.append((before or "(new)", "->", layers.folded(results) if results else "(dropped)", run[0][2]))
+    return rows
 
 
 def trace(source: Checkpoint, result: Checkpoint) -> tuple[tuple[tuple[str, ...], str | None, str], ...]:

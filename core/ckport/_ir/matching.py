@@ -6,10 +6,6 @@ from collections.abc import Callable, Iterable
 
 from .text import some
 
-#: A number that stands by itself or after a word for a layer, unlike those of w1 and fc2; or a range already folded.
-LAYER_NUMBER = re.compile(
-    r"\{\d+\.\.\d+\}|(?:(?<![A-Za-z\d])|(?<=[Ll]ayer)|(?<=[Bb]lock)|(?<=\bh))(?:0|[1-9]\d{0,8})(?!\d)"
-)
 _SEPARATORS = str.maketrans("./_-", "    ")
 _FEW = 256  # so few names are all compared
 _NEIGHBOURS = 8

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .display import Row, counted, size
 from .folds import Fold
-from .matching import LAYER_NUMBER
+from .layers import LAYER_NUMBER
 from .tensor import Tensor
 from .tree import Leaf, Node, Opaque, describe
 

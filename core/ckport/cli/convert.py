@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from .._contract.commands import Command
 from .._engine.conversion import Conversion
 from .._engine.progress import progress_bar
-from .._engine.report import closing_line
+from .._engine.report import closing_line, path_rows
 from .._ir.display import abridged, columns
 from . import options
 from .flags import as_flag
@@ -54,8 +54,7 @@ class ConvertCommand(Command):
         if arguments.json:
             self.show_json(dataclasses.asdict(report))
             return 0
-        rows = [(" + ".join(old) or "(new)", "->", new or "(dropped)", what) for old, new, what in report.paths]
-        self.show(columns(rows))
+        self.show(columns(path_rows(report)))
         self.show_removals(report.replaced, report.pruned, dry_run=report.dry_run)
         self.show(map(closing_line, report.steps or [report]))
         return 0

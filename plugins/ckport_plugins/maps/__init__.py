@@ -19,6 +19,7 @@ _SHIPPED = {
     "h5-gpt2": ["gpt2"],
     "maxtext-llama": ["llama"],
     "meta-llama": ["llama"],
+    "nnx-llama": ["llama"],
     "t5x-t5": ["t5", "mt5"],
     "tf1-bert": ["bert"],
     "tf1-gpt2": ["gpt2"],

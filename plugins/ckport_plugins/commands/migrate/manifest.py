@@ -45,6 +45,7 @@ _MIGRATION = {
     "dst_options": _TABLE,
 }
 _TOP = {"plugins": _TEXTS, "lock": _TEXT, "lock_options": _TABLE, "defaults": _TABLE}
+_MAP = {"file": _TEXT, "naming": _TEXT, "architectures": _TEXTS}
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
@@ -66,12 +67,22 @@ class Migration:
     dst_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
+@dataclass(frozen=True)
+class MapFile:
+    """One `[[map]]`, which `port` may use."""
+
+    file: str
+    naming: str
+    architectures: tuple[str, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     path: str
     root: str  # the directory that relative paths start from
     migrations: tuple[Migration, ...]
     plugins: tuple[str, ...]
+    maps: tuple[MapFile, ...]
     lock: str
     lock_options: Mapping[str, Any] = field(repr=False)
 
@@ -85,6 +96,7 @@ class Manifest:
             if (version := document.pop("version", VERSION)) not in (VERSION, str(VERSION)):
                 raise Error(f"it has version {version!r}, and this ckport reads version {VERSION}. Upgrade ckport.")
         tables, problems = document.pop("migration", None), list[str]()
+        maps = _map_files(document.pop("map", []), problems)
         top = _checked(document, _TOP, "at the top", problems)
         defaults = _checked(top.get("defaults", {}), _MIGRATION, "[defaults]", problems)
         if isinstance(tables, dict):
@@ -101,6 +113,7 @@ class Manifest:
             root=os.path.realpath(os.path.dirname(path)),
             migrations=tuple(migrations),
             plugins=top.get("plugins", ()),
+            maps=maps,
             lock=top.get("lock", "ckport.lock"),
             lock_options=top.get("lock_options", defaults.get("dst_options", {})),
         )
@@ -162,6 +175,17 @@ def _migration(table: dict[str, Any], defaults: dict[str, Any], label: str, prob
     return Migration(**{"label": label, "src": "", "dst": "", **formats, **values})
 
 
+def _map_files(tables: Any, problems: list[str]) -> tuple[MapFile, ...]:
+    if not isinstance(tables, list) or not all(isinstance(each, dict) for each in tables):
+        problems.append("write [[map]], with two pairs of brackets.")
+        return ()
+    checked = [_checked(table, _MAP, f"map {number}", problems) for number, table in enumerate(tables, 1)]
+    problems += [
+        f"map {number} has no {key}." for number, each in enumerate(tables, 1) for key in _MAP if key not in each
+    ]
+    return tuple(MapFile(**values) for values in checked if values.keys() == _MAP.keys())
+
+
 def _checked(table: dict[str, Any], keys: dict[str, str], label: str, problems: list[str]) -> dict[str, Any]:
     values = {}
     for key, value in table.items():
@@ -178,7 +202,7 @@ def _value(key: str, value: Any, keys: dict[str, str]) -> Any:
             raise Error(f"the key '{key}' belongs under [defaults] or [[migration]].")
         if key in (*_TOP, "version"):
             raise Error(f"the key '{key}' belongs at the top, before the first table.")
-        known = [*keys, "version", "migration"] if keys is _TOP else keys
+        known = [*keys, "version", "migration", "map"] if keys is _TOP else keys
         raise Error(f"there is no key '{key}'. {suggest(key.lower(), known)}")
     kind = keys[key]
     if type(value) not in _TYPES[kind] or (type(value) is list and not all(type(each) is str for each in value)):
@@ -186,7 +210,7 @@ def _value(key: str, value: Any, keys: dict[str, str]) -> Any:
     if kind is _TEXTS:
         texts = [value] if isinstance(value, str) else value
         return tuple(texts if key == "transforms" else (_path(key, text) for text in texts))
-    if key in ("src", "dst", "like", "lock"):
+    if key in ("src", "dst", "like", "lock", "file"):
         return _path(key, value)
     return _expanded(value) if key.endswith("_options") else value
 

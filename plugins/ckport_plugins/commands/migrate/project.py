@@ -16,31 +16,31 @@ from ckport.text import without_credentials
 
 from ..files import failing_at
 from .fingerprints import Fingerprints
-from .manifest import Choice, Migration, as_key, with_slashes
+from .manifest import Choice, MapFile, Migration, as_key, with_slashes
 
 
 class Project:
     """Sent to another process, it arrives there once, and loads its plugins once."""
 
-    def __init__(self, root: str, plugins: Iterable[tuple[str, bytes]], run: bytes) -> None:
-        self.root, self._plugins, self._run = root, tuple(plugins), run
+    def __init__(self, root: str, plugins: Iterable[tuple[str, bytes]], maps: tuple[MapFile, ...], run: bytes) -> None:
+        self.root, self._plugins, self._maps, self._run = root, tuple(plugins), maps, run
         self.fingerprints = Fingerprints()
         #: The name of each plugin file, by the origin that the registry gives its entries.
         self.origins: dict[str, str] = {}
 
     @classmethod
-    def at(cls, root: str, plugins: Iterable[str], installed: Registry) -> Project:
+    def at(cls, root: str, plugins: Iterable[str], maps: tuple[MapFile, ...], installed: Registry) -> Project:
         sources = {}
         for path in (os.path.abspath(os.path.join(root, os.path.expanduser(plugin))) for plugin in plugins):
             with failing_at(path, "load the plugin"):
                 sources[Path(os.path.relpath(path, root)).as_posix()] = Path(path).read_bytes()
-        project = cls(root, sources.items(), os.urandom(8))
-        if not sources:
+        project = cls(root, sources.items(), maps, os.urandom(8))
+        if not sources and not maps:
             project.registry = installed
         return project
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrived, (self.root, self._plugins, self._run)
+        return _arrived, (self.root, self._plugins, self._maps, self._run)
 
     @cached_property
     def registry(self) -> Registry:
@@ -53,9 +53,13 @@ class Project:
         # `--check` writes nothing, not even a __pycache__.
         habit, sys.dont_write_bytecode = sys.dont_write_bytecode, True
         try:
-            return Registry(self.origins)
+            registry = Registry(self.origins)
         finally:
             sys.dont_write_bytecode = habit
+        for number, each in enumerate(self._maps, 1):
+            file = os.path.expanduser(self.resolve(each.file))
+            registry.add_map(f"manifest-{number}", file, naming=each.naming, architectures=each.architectures)
+        return registry
 
     @cached_property
     def plugin_digests(self) -> dict[str, str]:
@@ -144,5 +148,5 @@ class Project:
 
 
 @lru_cache(maxsize=4)
-def _arrived(root: str, plugins: tuple[tuple[str, bytes], ...], run: bytes) -> Project:
-    return Project(root, plugins, run)
+def _arrived(root: str, plugins: tuple[tuple[str, bytes], ...], maps: tuple[MapFile, ...], run: bytes) -> Project:
+    return Project(root, plugins, maps, run)

@@ -30,7 +30,8 @@ class Run:
 
     def over(self, manifest: Manifest, installed: Registry, tell: Callable[[Outcome], object]) -> list[Outcome]:
         """Every outcome, in the order of the plan. `tell` hears of each as it comes."""
-        project = Project.at(manifest.root, [*manifest.plugins, *map(os.path.abspath, self.plugins)], installed)
+        plugins = [*manifest.plugins, *map(os.path.abspath, self.plugins)]
+        project = Project.at(manifest.root, plugins, manifest.maps, installed)
         schedule, name = plan(manifest, project), os.path.basename(manifest.path)
         place = project.locate(manifest.lock, manifest.lock_options)
         lock = Lock(place, project.name(place))

@@ -12,6 +12,7 @@ _QUOTED = r'"(?:\\.|[^"\\])*"'
 _BEFORE_COMMENT = re.compile(rf"""(?:{_QUOTED}|'[^']*'|\\.|(?<=\S)#|[^#])*""")
 _NAME = re.compile(rf'\s*({_QUOTED}|(?:\\.|\{{[^{{}}]*\}}|[^\s\[=\\"])+)')
 _AXES = re.compile(r"\s*\[([^\]]*)\]")
+_HEADER = re.compile(r"(in|if|unless)\s+(?![=\[\s])")
 _DEEPEST = 16
 
 
@@ -24,6 +25,10 @@ class Block:
     indent: int
     body: list["Block"] = field(default_factory=list)
 
+    @property
+    def is_header(self) -> bool:
+        return _HEADER.match(self.code) is not None
+
 
 def blocks_of(content: bytes, file: str) -> list[Block]:
     text = content.decode(json.detect_encoding(content), errors="replace")
@@ -34,7 +39,8 @@ def blocks_of(content: bytes, file: str) -> list[Block]:
         if not code:
             continue
         indent = len(code.expandtabs()) - len(code.expandtabs().lstrip())
-        while indent <= open_blocks[-1].indent:
+        # Only a header has a block, so a stray space before any other line does no harm.
+        while indent <= open_blocks[-1].indent or not (open_blocks[-1] is top or open_blocks[-1].is_header):
             open_blocks.pop()
         block = Block(Line(file, number, " ".join(code.split())[:200]), code.strip(), indent)
         if len(open_blocks) > _DEEPEST:

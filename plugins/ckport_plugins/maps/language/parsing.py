@@ -120,12 +120,10 @@ class _Parser:
             self._count += 1
             scanner = Scanner(block.code)
             keyword = scanner.take(_KEYWORD)
-            is_header = keyword in ("in", *_CONDITIONS)
+            is_header = block.is_header
             with _blaming(block.line):
                 if self._count > _MOST_STATEMENTS:
                     raise Error(f"the map has more than {_MOST_STATEMENTS:,} statements.")
-                if block.body and not is_header:
-                    raise Error("the next line is indented, as only those under `in`, `if` or `unless` may be.")
                 if (scopes and not is_header) or (is_header and block is blocks[-1] and not block.body):
                     raise Error(
                         "an `in`, `if` or `unless` line has no block", remedy="Indent the lines that it is for."
