@@ -3,11 +3,12 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import ckport
 from ckport import Error
-from support import CORPUS
+from support import CORPUS, registry_with
 
 SOURCE = CORPUS / "npz/pickled-dict-member/arrays.npz"
 HOOK = "import ckport\n@ckport.hookimpl\ndef ckport_register(registry):\n    "
@@ -124,3 +125,29 @@ def test_listing_imports_no_plugins_code():
         f"ckport_plugins.{name}"
         for name in ("formats", "formats.pickled_types", "transforms", "frameworks", "stores", "commands", "maps")
     }
+
+
+def test_what_ckport_has_gained_gives_way_to_a_plugin_that_had_it_first(tmp_path):
+    class Theirs:
+        def sniff(self, source):
+            return source.head.startswith(b"GGUF")
+
+        def read(self, source):
+            return ckport.Checkpoint(
+                {("theirs",): ckport.Tensor.from_range(source, source.data().size - 4, "uint8", [4])}
+            )
+
+        def write(self, ckpt, target):
+            with target.create() as out:
+                out.write(b"GGUF\3\0\0\0" + bytes(16))
+                out.write_tensor(ckpt["theirs",])
+
+    def register(registry):
+        registry.add_format("gguf", Theirs, suffixes=[".gguf", ".h5", ".joblib"])
+        registry.add_transform("lora", lambda: lambda ckpt: ckpt.map_paths(lambda _: ("theirs",)))
+
+    registry = registry_with(register)
+    assert not registry.problems and registry.formats["gguf@ckport"].is_built_in
+    for name in ("a.gguf", "a.h5", "a.joblib"):
+        ckport.convert({"w": np.ones(4, "u1")}, tmp_path / name, transforms=["lora"], registry=registry)
+        assert list(ckport.load(tmp_path / name, registry=registry)) == ["theirs"]

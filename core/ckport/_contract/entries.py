@@ -24,6 +24,7 @@ class Entry:
     summary: str = ""
     requires: Sequence[str] = ()  # modules that are optional dependencies
     extra: str | None = None  # the extra that installs them
+    yields: bool = False  # to another plugin that has its name or claims its files
 
     @property
     def is_built_in(self) -> bool:
@@ -66,6 +67,7 @@ class Entry:
 @dataclass(kw_only=True, eq=False)
 class FormatEntry(Entry):
     suffixes: Sequence[str] = ()
+    yielding_suffixes: Sequence[str] = ()  # those of `suffixes` that another plugin's writer may have
     magic: tuple[bytes, ...] = ()
     parts: Sequence[str] = ()
     refines: str | None = None
@@ -148,6 +150,10 @@ class Table(dict[str, E]):
             return None
         if _is_same_data_type(entry, rival):
             return None
+        if name in self and rival.yields != entry.yields:
+            weaker, stronger = (rival, entry) if rival.yields else (entry, rival)
+            self[name], self[f"{name}@{weaker.origin}"] = stronger, weaker
+            return None
         self._contested.add(name)
         if name in self and not rival.is_built_in:  # neither has the better claim
             self[f"{name}@{rival.origin}"] = self.pop(name)
@@ -161,6 +167,12 @@ class Table(dict[str, E]):
         if rivals := [key for key in self if key.startswith(f"{name}@")]:
             raise Error(f"more than one plugin has a {self.what} '{name}'", remedy=f"Choose {' or '.join(rivals)}.")
         raise Error(f"there is no {self.what} '{name}'", remedy=suggest(name, sorted(self)))
+
+
+def without_yielding(entries: Sequence[E]) -> list[E]:
+    """Of rivals for a file, all but those that yield to another plugin's among them."""
+    origins = {entry.origin for entry in entries if not entry.yields}
+    return [entry for entry in entries if not entry.yields or origins <= {entry.origin}]
 
 
 def _is_same_data_type(first: Entry, second: Entry) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from importlib import metadata, util
 from typing import Any, Literal
@@ -63,6 +64,7 @@ class Registry:
         self.diagnoses: Table[Entry] = Table("diagnosis")
         self._problems: list[str] = []  # that registering has met
         self._origin = "your program"
+        self._is_yielding = False
         self._pending: list[tuple[Table[Any], Entry]] | None = None  # what the plugin that is registering has added
         points = metadata.entry_points(group=_NAME) if installed else ()
         found = [(point.dist.name if point.dist else point.name, point) for point in points]
@@ -82,6 +84,18 @@ class Registry:
         """What was left out, and what is wrong with a plugin's formats. They are imported to see."""
         return self.find_problems(load=True)
 
+    @contextmanager
+    def yielding(self) -> Iterator[None]:
+        """What is added inside gives way, without a warning, to another plugin that has its name or claims its files.
+
+        So ckport can gain a format or a transform that a plugin has long offered, and that plugin works as before.
+        """
+        outside, self._is_yielding = self._is_yielding, True
+        try:
+            yield
+        finally:
+            self._is_yielding = outside
+
     def add_format(
         self,
         name: str,
@@ -89,6 +103,7 @@ class Registry:
         *,
         summary: str = "",
         suffixes: Sequence[str] = (),
+        yielding_suffixes: Sequence[str] = (),
         magic: bytes | Sequence[bytes] = (),
         parts: Sequence[str] = (),
         refines: str | None = None,
@@ -105,7 +120,8 @@ class Registry:
         """
         entry = FormatEntry(name=name, target=target, origin=self._origin, summary=summary)
         entry.requires, entry.extra, entry.refines, entry.parts = _texts(requires), extra, refines, _texts(parts)
-        entry.suffixes = [suffix.lower() for suffix in _texts(suffixes)]
+        entry.yielding_suffixes = [suffix.lower() for suffix in _texts(yielding_suffixes)]
+        entry.suffixes = [*(suffix.lower() for suffix in _texts(suffixes)), *entry.yielding_suffixes]
         entry.magic = _magic(name, magic)
         entry.writes = writes and (isinstance(target, str) or checking.has(target, "write"))
         entry.step_name = step_name or entry.step_name + "".join(entry.suffixes[:1])
@@ -291,6 +307,7 @@ class Registry:
         name = entry.name
         if not isinstance(name, str) or not name or any(c.isspace() or c in "@=" for c in name):
             raise Error(f"{name!r} cannot be the name of a {table.what}")
+        entry.yields = entry.yields or self._is_yielding
         if self._pending is not None:
             self._pending.append((table, entry))
         elif clash := table.add(entry):

@@ -71,7 +71,9 @@ def path_rows(report: Report) -> list[Row]:
         alike.setdefault(likeness, []).append((old, new, what))
     rows: list[Row] = []
     for group in alike.values():
-        for run in [group] if len(group) >= _FOLDED_FROM else [[each] for each in group]:
+        names = [new or old[0] for old, new, _ in group]
+        is_folded = len(group) >= _FOLDED_FROM and "..." not in layers.folded(names)  # which would hide some
+        for run in [group] if is_folded else [[each] for each in group]:
             sources = layers.by_layer(name for old, _, _ in run for name in old)
             results = [new for _, new, _ in run if new is not None]
             before = " + ".join(

@@ -17,22 +17,18 @@ def ckport_register(registry: ckport.Registry) -> None:
         suffixes=[".safetensors"], parts=sharded)  # fmt: skip
     add("npz", "npz:Npz", "NumPy archives", suffixes=[".npz"], magic=b"PK")
     add("npy", "npy:Npy", "one NumPy array", suffixes=[".npy"], magic=b"\x93NUMPY")
-    add("equinox", "equinox:Equinox", "the leaves of Equinox models", suffixes=[".eqx"], magic=[b"\x93NUMPY", b"{"])
     add("flax", "flax:Flax", "Flax's msgpack", suffixes=[".msgpack"], step_name="checkpoint_{}",
         parts=["*_gda", ".zarray", "zarr.json", "[0-9]*", "*-of-*"])  # fmt: skip
     add("orbax", "orbax:Orbax", "Orbax directories of every version", suffixes=[".orbax"], parts=["*"], step_name="{}")
-    add("t5x", "t5x:T5x", "T5X checkpoints", refines="orbax", step_name="checkpoint_{}")
     add("apax", "apax:Apax", "apax model directories", refines="orbax", parts=["config.yaml"])
     add("torch", "torch:Torch", "torch.save files of every version, scripts, packages and .pt2",
         suffixes=[".pt", ".pth", ".bin"], parts=[*sharded, "data.pkl"])  # fmt: skip
     add("torch-dcp", "torch_dcp:TorchDcp", "torch.distributed.checkpoint directories",
         parts=[".metadata", "__*.metadata", "*.distcp"])  # fmt: skip
-    add("torch-ranks", "ranks.torch_ranks:TorchRanks", "a torch file for each rank: FSDP, Meta and Megatron",
-        parts=["*rank*"], writes=False)  # fmt: skip
-    add("deepspeed", "ranks.deepspeed:DeepSpeed", "DeepSpeed's ZeRO, as the fp32 state dict", writes=False)
     add("alf", "alf:Alf", "ALF runs, with optimizer and replay buffer", refines="torch", parts=["ckpt-*"])
-    pickles = [".pkl", ".pkl.gz", ".pkl.bz2", ".pkl.xz", ".pkl.zst", ".pickle", ".joblib"]
-    add("pickle", "pickle:Pickle", "plain and compressed pickles and joblib files, never run", suffixes=pickles)
+    pickles = [".pkl", ".pkl.gz", ".pkl.bz2", ".pkl.xz", ".pkl.zst", ".pickle"]
+    add("pickle", "pickle:Pickle", "plain and compressed pickles and joblib files, never run",
+        suffixes=pickles, yielding_suffixes=[".joblib"])  # fmt: skip
     add("trax", "trax:Trax", "Trax 1.0 to 1.4", refines="pickle", suffixes=pickles[:2], parts=["*.npy.gz", "*.shard*"])
     add("trax-trajectories", "trax_trajectories:Trajectories", "directories of Trax's trajectory shards")
     add("dopamine", "dopamine:Dopamine", "Dopamine's JAX agents", refines="pickle",
@@ -40,10 +36,16 @@ def ckport_register(registry: ckport.Registry) -> None:
     add("tensorflow", "tensorflow:TensorFlow", "TensorFlow checkpoints, SavedModels and frozen graphs",
         parts=["*-of-*", "*.meta", "checkpoint", "saved_model.pb"])  # fmt: skip
     add("keras", "keras:Keras", "Keras .h5, .weights.h5 and .keras", parts=["*_[0-9]*.weights.h5"],
-        suffixes=[".h5", ".hdf5", ".keras"], step_name="step-{}.weights.h5",
+        yielding_suffixes=[".h5", ".hdf5", ".keras"], step_name="step-{}.weights.h5",
         requires=["h5py"], extra="keras")  # fmt: skip
-    add("gguf", "gguf:Gguf", "GGUF files of llama.cpp, quantized or not", suffixes=[".gguf"], parts=["*-of-*.gguf"])
-    add("onnx", "onnx:Onnx", "the weights of ONNX models", suffixes=[".onnx"], parts=["*.onnx?data"], writes=False)
+    with registry.yielding():  # a plugin may have offered these before ckport did
+        add("equinox", "equinox:Equinox", "the leaves of Equinox models", suffixes=[".eqx"], magic=[b"\x93NUMPY", b"{"])
+        add("t5x", "t5x:T5x", "T5X checkpoints", refines="orbax", step_name="checkpoint_{}")
+        add("torch-ranks", "ranks.torch_ranks:TorchRanks", "a torch file for each rank: FSDP, Meta and Megatron",
+            parts=["*rank*"], writes=False)  # fmt: skip
+        add("deepspeed", "ranks.deepspeed:DeepSpeed", "DeepSpeed's ZeRO, as the fp32 state dict", writes=False)
+        add("gguf", "gguf:Gguf", "GGUF files of llama.cpp, quantized or not", suffixes=[".gguf"], parts=["*-of-*.gguf"])
+        add("onnx", "onnx:Onnx", "the weights of ONNX models", suffixes=[".onnx"], parts=["*.onnx?data"], writes=False)
     registry.add_step_naming("fields", f"{__name__}.step_names:with_fields")
     registry.add_diagnosis("foreign", f"{__name__}.foreign:diagnose")
     pickled_types.register(registry)

@@ -11,10 +11,7 @@ _BUILT = {
     "pickle.numpy:build_scalar": "numpy.core.multiarray.scalar",
     "pickle.numpy:build_dtype": "numpy.dtype",
     "pickle.numpy:build_wrapped_array": "dill._dill._create_array",
-    "pickle.numpy:build_variable": "tensorflow.python.ops.resource_variable_ops.ResourceVariable",
     "pickle.numpy:build_jax": "jax.* jaxlib.*",
-    "joblib_npy:build_side_file": "joblib.numpy_pickle.NDArrayWrapper joblib.numpy_pickle_compat.NDArrayWrapper "
-    "sklearn.externals.joblib.numpy_pickle.NDArrayWrapper",
     "torch.tensors:build_tensor": "torch._utils._rebuild_tensor torch._utils._rebuild_tensor_v2 "
     "torch._utils._rebuild_tensor_v3",
     "torch.tensors:build_parameter": "torch._utils._rebuild_parameter torch._utils._rebuild_parameter_with_state "
@@ -36,6 +33,12 @@ _BUILT = {
     "torch.stream:embedded": "torch.storage._load_from_bytes",
     "pickle.objects:build_first": "torch.jit._pickle.*",
     "torch.modules:build_module": "*",
+}
+#: A plugin may have offered these before ckport did.
+_BUILT_YIELDING = {
+    "pickle.numpy:build_variable": "tensorflow.python.ops.resource_variable_ops.ResourceVariable",
+    "joblib_npy:build_side_file": "joblib.numpy_pickle.NDArrayWrapper joblib.numpy_pickle_compat.NDArrayWrapper "
+    "sklearn.externals.joblib.numpy_pickle.NDArrayWrapper",
 }
 _MAPPINGS = (
     "collections.OrderedDict collections.defaultdict collections.Counter flax.core.frozen_dict.FrozenDict "
@@ -97,9 +100,14 @@ _NAMEDTUPLES = {
 
 
 def register(registry: ckport.Registry) -> None:
-    for builder, names in _BUILT.items():
-        for name in names.split():
-            registry.add_pickle_type(name, build=f"{__package__}.{builder}")
+    def add_built(builders: dict[str, str]) -> None:
+        for builder, names in builders.items():
+            for name in names.split():
+                registry.add_pickle_type(name, build=f"{__package__}.{builder}")
+
+    add_built(_BUILT)
+    with registry.yielding():
+        add_built(_BUILT_YIELDING)
     for name in _MAPPINGS.split():
         registry.add_pickle_type(name, container="dict")
     for name in _OBJECTS.split():

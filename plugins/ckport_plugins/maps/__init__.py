@@ -30,8 +30,9 @@ _SHIPPED = {
 @ckport.hookimpl
 def ckport_register(registry: ckport.Registry) -> None:
     module = f"{__name__}.transforms"
-    registry.add_transform("map", f"{module}:map_", summary="rename and rearrange tensors by a file of rules")
-    registry.add_transform("port", f"{module}:port", summary="give a model another library's names and layouts")
+    with registry.yielding():  # a plugin may have offered these before ckport did
+        registry.add_transform("map", f"{module}:map_", summary="rename and rearrange tensors by a file of rules")
+        registry.add_transform("port", f"{module}:port", summary="give a model another library's names and layouts")
     for name, architectures in _SHIPPED.items():
         file = os.path.join(os.path.dirname(__file__), "shipped", f"{name}.map")
         registry.add_map(name, file, naming=name.partition("-")[0], architectures=architectures)

@@ -19,27 +19,31 @@ from .matching import Application, Match
 from .sizes import axis_length, factor_length, offset, term_length
 
 
-def build(fit: Fit, ckpt: Checkpoint, template: Checkpoint | None) -> Checkpoint:
-    """The result. Where the template has a name, the result has it as the same keys."""
-    statements, values = fit.values.map, fit.values
-    hints = [
-        (each.keyword, values.evaluate(each.value, each.line)) for each in statements.all(Hint) if each.side == "right"
-    ]
-    _tell(fit, [text for keyword, text in hints if keyword == "note"])
-    builder = _Builder(fit)
-    leaves: dict[str, Leaf] = {name: builder.tensor(name, parts) for name, parts in fit.results.items()}
+def build(fit: Fit, ckpt: Checkpoint, template: Checkpoint | None, format: str | None) -> Checkpoint:
+    """The result. Where the template has a name, the result has it as the same keys.
+
+    `format` is the one that a directory gets, unless the map or the user names another.
+    """
+    ours = [each for each in fit.values.map.all(Hint) if each.side == "right"]
+    said = [(each.keyword, fit.values.evaluate(each.value, each.line)) for each in ours]
+    _tell(fit, [text for keyword, text in said if keyword == "note"])
+    builder, hints = _Builder(fit), dict(said)
     known = {name_of(path): path for path in template or ()}
-    levels = dict(hints).get("levels")
-    paths = {known.get(name) or _path(name, levels): leaf for name, leaf in leaves.items()}
+    leaves: dict[Path, Leaf] = {
+        known.get(name) or _path(name, hints.get("levels")): builder.tensor(name, contributions)
+        for name, contributions in fit.results.items()
+    }
     for name in fit.kept:
-        is_tensor = name in fit.tensors
-        paths[fit.paths.get(name, (name,))] = builder.source(name) if is_tensor else ckpt[fit.paths[name]]
-    layout = dict(hints).get("layout")
-    properties = {key: value for key, value in ckpt.metadata.properties.items() if key != "layout"}
-    result = ckpt.replace(paths) if fit.kept else Checkpoint(paths, metadata=ckpt.metadata)
-    if fit.kept and layout is None:
-        return result
-    return result.with_metadata(layout=layout and str(layout), properties=properties)
+        leaves[fit.paths.get(name, (name,))] = builder.source(name) if name in fit.tensors else ckpt[fit.paths[name]]
+    result = ckpt.replace(leaves) if fit.kept else Checkpoint(leaves, metadata=ckpt.metadata)
+    if "layout" in hints or not fit.kept:
+        properties = {key: value for key, value in ckpt.metadata.properties.items() if key != "layout"}
+        result = result.with_metadata(layout=_text(hints.get("layout")), properties=properties)
+    return result.with_metadata(format=_text(hints.get("format")) or format)
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)
 
 
 def _tell(fit: Fit, remarks: list[Any]) -> None:

@@ -17,6 +17,7 @@ from .language import Map
 
 #: The naming on the left of every map that `port` uses.
 HUB = "hf"
+_HUB_FORMAT = "safetensors"
 
 
 def map_(
@@ -41,7 +42,7 @@ def map_(
             if any(each.is_whole for each in other_way):
                 error.remedy = f"It fits the other way round: write reverse={str(not reverse).lower()}."
             raise error
-        result = build(fit, ckpt, context.like)
+        result = build(fit, ckpt, context.like, ckpt.metadata.format)
         return result if config is None else _with_files(result, found_config.files)
 
     return apply
@@ -105,12 +106,12 @@ class _Port:
         if self._naming == HUB:
             if fit is None:
                 self._refuse_unless_in_hub(ckpt, inward)
-            return self._for_hub(ckpt if fit is None else build(fit, ckpt, template), fit)
-        in_hub = ckpt if fit is None else build(fit, ckpt, None)
+            return self._for_hub(ckpt if fit is None else build(fit, ckpt, template, _HUB_FORMAT), fit)
+        in_hub = ckpt if fit is None else build(fit, ckpt, None, _HUB_FORMAT)
         outward = choosing.fits(self._outward, in_hub, self._settings, self._config, template)
         if (last := choosing.the_whole_one(outward)) is None:
             raise self._refusal(outward if fit is not None else [*outward, *inward])
-        return _with_files(build(last, in_hub, template), self._config.files)
+        return _with_files(build(last, in_hub, template, None), self._config.files)
 
     def _inward_settings(self) -> dict[str, Any]:
         """What the result's map defines is meant for that map, as when a scanned model becomes an unscanned one."""

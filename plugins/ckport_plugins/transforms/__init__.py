@@ -14,19 +14,12 @@ _SUMMARIES = {
     },
     "renaming": {"rename": "rewrite paths by a regular expression or a file of rules"},
     "casting": {"cast": "change the dtype"},
-    "dequantizing": {"dequantize": "turn quantized weights into plain ones"},
     "axes": {
         "transpose": "reorder the axes",
         "reshape": "give the same elements another shape",
         "index": "take one member out of a stack",
         "merge-axes": "make neighbouring axes one",
     },
-    "resizing": {
-        "slice": "keep a range of an axis",
-        "pad": "lengthen an axis, such as a vocabulary",
-    },
-    "layers": {"keep-layers": "keep some layers, and number them anew"},
-    "lora": {"lora": "fold a PEFT adapter into its base"},
     "fusing": {
         "chunk": "take a fused tensor apart, such as qkv",
         "concat": "fuse tensors, such as q, k and v",
@@ -59,10 +52,25 @@ _SUMMARIES = {
         "nnx-to-linen": "turn an NNX state into Linen variables",
     },
 }
+#: A plugin may have offered these before ckport did.
+_YIELDING = {
+    "dequantizing": {"dequantize": "turn quantized weights into plain ones"},
+    "resizing": {
+        "slice": "keep a range of an axis",
+        "pad": "lengthen an axis, such as a vocabulary",
+    },
+    "layers": {"keep-layers": "keep some layers, and number them anew"},
+    "lora": {"lora": "fold a PEFT adapter into its base"},
+}
 
 
 @ckport.hookimpl
 def ckport_register(registry: ckport.Registry) -> None:
-    for module, summaries in _SUMMARIES.items():
-        for name, summary in summaries.items():
-            registry.add_transform(name, f"{__name__}.{module}:{name.replace('-', '_')}", summary=summary)
+    def add(modules: dict[str, dict[str, str]]) -> None:
+        for module, summaries in modules.items():
+            for name, summary in summaries.items():
+                registry.add_transform(name, f"{__name__}.{module}:{name.replace('-', '_')}", summary=summary)
+
+    add(_SUMMARIES)
+    with registry.yielding():
+        add(_YIELDING)

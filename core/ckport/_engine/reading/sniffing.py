@@ -10,7 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from ..._contract.bound import BoundFormat
-from ..._contract.entries import FormatEntry
+from ..._contract.entries import FormatEntry, without_yielding
 from ..._io.archives import entered
 from ..._io.compression import MOST_LAYERS, method_of
 from ..._io.location import Address, Location, located, preview
@@ -98,7 +98,7 @@ def _claimants(place: Location, operation: Operation) -> list[FormatEntry]:
             damage = error
     if damage is not None and not found:
         raise damage
-    return found
+    return without_yielding(found)
 
 
 def _of_the_whole(claimants: list[FormatEntry], place: Location, operation: Operation) -> list[FormatEntry]:
@@ -128,7 +128,7 @@ def refinement(base: FormatEntry, place: Location, tree: Checkpoint, operation: 
     entries = [entry for entry in operation.registry.formats.values() if entry.refines == base.name]
     candidates = [each for each in loadable(entries, operation) if each.can_sniff]
     claimants = [each.entry for each in candidates if try_format(each, place, partial(each.sniff, base=tree))]
-    return one_of(claimants, place) if claimants else None
+    return one_of(without_yielding(claimants), place) if claimants else None
 
 
 def one_of(claimants: list[FormatEntry], place: Location) -> FormatEntry:

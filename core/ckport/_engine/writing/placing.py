@@ -52,7 +52,9 @@ def choose_format(
 
 def _by_suffix(ckpt: Checkpoint, destination: Location, operation: Operation) -> FormatEntry | None:
     writers = [entry for entry in operation.registry.formats.values() if entry.writes]
-    fitting = {e: len(suffix) for e in writers for suffix in e.suffixes if destination.name.lower().endswith(suffix)}
+    claims = [(e, suffix) for e in writers for suffix in e.suffixes if destination.name.lower().endswith(suffix)]
+    firm = [(entry, suffix) for entry, suffix in claims if not entry.yields and suffix not in entry.yielding_suffixes]
+    fitting = {entry: len(suffix) for entry, suffix in firm or claims}
     for entry in fitting:  # a refinement stays one for as long as the tree is still its kind
         was_read = entry.refines is not None and entry.name == ckpt.metadata.format
         if was_read and operation.bind(entry).sniff(destination, ckpt):

@@ -77,7 +77,10 @@ def _origin(ckpt: Checkpoint, context: Context) -> Origin | None:
     if ckpt.metadata.format not in ("safetensors", "torch") or source is None or not source.exists():
         return None
     # A transform has made a new mapping of the companions. If it is empty, none are wanted.
-    again = context.open(source, format=ckpt.metadata.format).metadata.companions
+    try:
+        again = context.open(source, format=ckpt.metadata.format).metadata.companions
+    except Error:  # or has ported it from another format
+        return None
     if not isinstance(again, Companions):
         return None
     return again.origin if companions else dataclasses.replace(again.origin, brings="nothing")

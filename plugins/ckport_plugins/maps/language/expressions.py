@@ -1,6 +1,7 @@
 """Sizes, factors and conditions. They are spelt as in Python, but only parsed by it."""
 
 import ast
+import math
 import operator
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
-    ast.Pow: lambda base, power: float(base) ** power,
+    ast.Pow: math.pow,
 }
 _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
     ast.Eq: operator.eq,
@@ -31,9 +32,8 @@ _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
-    ast.In: lambda item, items: item in items,
-    ast.NotIn: lambda item, items: item not in items,
 }
+_MEMBERSHIP = (ast.In, ast.NotIn)
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,11 @@ class Expression:
         text = text.strip()
         if len(text) > _LONGEST:
             raise Error(f"an expression has more than {_LONGEST} characters", remedy="Name its parts with `let`.")
-        try:
-            with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"):
+            try:
                 tree = ast.parse(text, mode="eval").body
-        except (SyntaxError, ValueError, MemoryError):
-            raise Error(f"'{text}' is not an expression", remedy="Write one such as `hidden_size / heads`.") from None
+            except (SyntaxError, ValueError):
+                raise Error(f"'{text}' is not an expression", remedy="Write one such as `width / heads`.") from None
         list(_names(tree))  # refuses what `value` does not know
         return cls(text, tree)
 
@@ -67,8 +67,8 @@ class Expression:
     def value(self, lookup: Lookup) -> Any:
         try:
             return _value(self.tree, lookup)
-        except (ArithmeticError, TypeError) as error:
-            raise Error(f"'{self.text}' has no value: {error}.") from None
+        except Error as error:
+            raise Error(f"'{self.text}' has no value: {error.cause}.") from None
 
     def __str__(self) -> str:
         return self.text
@@ -86,7 +86,7 @@ def _names(node: ast.expr) -> Iterator[str]:
             children = []
         case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
             children = [left, right]
-        case ast.Compare(left, [op], [right]) if type(op) in _COMPARISONS:
+        case ast.Compare(left, [op], [right]) if type(op) in (*_COMPARISONS, *_MEMBERSHIP):
             children = [left, right]
         case ast.UnaryOp(ast.Not() | ast.USub(), operand) | ast.Call(ast.Name("bfloat16"), [operand], []):
             children = [operand]
@@ -108,8 +108,7 @@ def _value(node: ast.expr, lookup: Lookup) -> Any:
         case ast.BinOp(left, op, right):
             return _calculated(_ARITHMETIC[type(op)], _value(left, lookup), _value(right, lookup))
         case ast.Compare(left, [op], [right]):
-            sides = _value(left, lookup), _value(right, lookup)
-            return _COMPARISONS[type(op)](*sides) if None not in sides else isinstance(op, ast.NotEq | ast.NotIn)
+            return _compared(op, _value(left, lookup), _value(right, lookup))
         case ast.UnaryOp(ast.Not(), operand):
             return not _value(operand, lookup)
         case ast.UnaryOp(_, operand):
@@ -127,15 +126,28 @@ def _value(node: ast.expr, lookup: Lookup) -> Any:
     return lookup(ast.unparse(node))
 
 
+def _compared(op: ast.cmpop, left: Any, right: Any) -> bool:
+    if left is None or right is None:
+        return isinstance(op, ast.NotEq | ast.NotIn)
+    try:
+        holds = left in right if isinstance(op, _MEMBERSHIP) else _COMPARISONS[type(op)](left, right)
+    except TypeError:
+        raise Error(f"{str(left)[:40]!r} cannot be compared with {str(right)[:40]!r}") from None
+    return not holds if isinstance(op, ast.NotIn) else holds
+
+
 def _calculated(function: Callable[..., Any], *operands: Any) -> int | float | None:
     if None in operands:
         return None
     for operand in operands:
         if not isinstance(operand, int | float):
-            raise TypeError(f"{str(operand)[:40]!r} is not a number")
-    result = function(*operands)
-    if isinstance(result, complex) or not abs(result) < _LARGEST:
-        raise OverflowError("the result is out of range")
+            raise Error(f"{str(operand)[:40]!r} is not a number")
+    try:
+        result = function(*operands)
+    except (ArithmeticError, ValueError):
+        raise Error("it divides by zero, or is out of range") from None
+    if not abs(result) < _LARGEST:
+        raise Error("it is out of range")
     return int(result) if result == int(result) else float(result)
 
 

@@ -39,7 +39,7 @@ _LARGEST_FILE = 1 << 24  # a larger one is a checkpoint that was named by mistak
 _MOST_STATEMENTS = 100_000  # blocks and includes multiply them
 _KEYWORDS = (
     *("version", "include", "option", "size", "pad", "let", "in", "if", "unless", "spell", "keep"),
-    *("ignore", "drop", "tie", "levels", "layout", "note"),
+    *("ignore", "drop", "tie", "levels", "format", "layout", "note"),
 )
 # A tensor may be called `size`, and then `=` or its axes follow.
 _KEYWORD = re.compile(rf"({'|'.join(_KEYWORDS)})\s+(?![=\[\s])")

@@ -107,7 +107,7 @@ class Tie(OneSided):
 class Hint(OneSided):
     """Something to heed when one side is the result."""
 
-    keyword: str  # "levels", "layout" or "note"
+    keyword: str  # "levels", "format", "layout" or "note"
     value: Expression
 
 
