@@ -307,3 +307,35 @@ def test_a_random_rule_moves_each_element_where_numpy_does(seed):
     (left_view, left), (right_view, right) = side("l"), side("r")
     definitions = "".join(f"size {name} = {size}\n" for name, size in sizes.items())
     assert_both_ways(f"{definitions}{left_view} = {right_view}", left, right)
+
+
+NEEDY = """
+size layer = layers
+need left block.{layer}.{part:w|b}
+need left head.w head.b    optional
+spell . = /
+{module:**} = {module}
+"""
+
+
+@pytest.mark.parametrize(
+    ("names", "settings", "complaint"),
+    [
+        ("block.0.w block.0.b block.1.w", "", "line 3.*no 'block.1.b'"),
+        ("block.1.w block.1.b", "", "no 'block.0.w'"),
+        ("block.0.w block.0.b", "layers=2", r"no 'block.1.w'; layer is 2 \(from layers\)"),
+        ("block.0.w block.0.b block.1.w block.1.b", "layers=1", "a 'block.1.w'; layer is 1"),
+        ("block.0.w block.0.b head.w", "", "no 'head.b'"),
+        ("head.w head.b", "", "no 'block.0.w'"),
+    ],
+)
+def test_a_needed_tensor_is_missed_in_the_source_and_in_the_result(names, settings, complaint):
+    with pytest.raises(Error, match=complaint):
+        mapped(NEEDY, {name: normal(2) for name in names.split()}, settings)
+    with pytest.raises(Error, match=complaint):
+        mapped(NEEDY, {name.replace(".", "/"): normal(2) for name in names.split()}, f"{settings} reverse=true")
+
+
+def test_optional_needs_may_all_be_lacking():
+    w, b = normal(2), normal(3)
+    assert_both_ways(NEEDY, {"block.0.w": w, "block.0.b": b}, {"block/0/w": w, "block/0/b": b}, "layers=1")

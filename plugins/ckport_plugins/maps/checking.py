@@ -10,7 +10,8 @@ from typing import NamedTuple
 from ckport.text import some
 
 from .language.axes import Axis, factors_in, is_sum, names_in, show
-from .language.statements import Rule
+from .language.names import Index, Name, Placeholder, Words
+from .language.statements import Need, Rule
 from .matching import Application, Match, Sizes, UnknownSize, spelt
 from .sizes import axis_length, term_length
 from .values import Values
@@ -156,6 +157,47 @@ def _missing(rule: Rule, matches: list[Match], names: list[str], sizes: Sizes) -
         places = ({**matches[0].positions, **dict(zip(names, at, strict=True))} for at in lacking[:_MOST_NAMED])
         shown = [f"'{spelt(rule.left.name, rule, at, matches[0].texts, sizes)}'" for at in places]
         yield f"{rule.line}: there is no {', '.join(shown)}" + (" and more" if len(lacking) > _MOST_NAMED else "")
+
+
+def need_problems(need: Need, names: Collection[str], values: Values) -> Iterator[str]:
+    """Whether these names have each word and each index of those that are needed, and no index beyond its size."""
+    found = {
+        pattern: {name: texts for name in names if (texts := pattern.match(name)) is not None} for pattern in need.names
+    }
+    if need.is_optional and not any(found.values()):
+        return
+    whose = "there is" if need.side == "left" else "the result would have"
+    for pattern, matches in found.items():
+        wanted = [
+            _wanted(each, [texts[at] for texts in matches.values()], values)
+            for at, each in enumerate(pattern.placeholders)
+        ]
+        present = set(matches.values())
+        for texts in itertools.product(*wanted):
+            if texts not in present:
+                yield f"{need.line.place}: {whose} no '{pattern.filled(texts)}'{_counts(pattern, values)}"
+        for name, texts in matches.items():
+            if any(text not in choices for text, choices in zip(texts, wanted, strict=True)):
+                yield f"{need.line.place}: {whose} a '{name}'{_counts(pattern, values)}"
+
+
+def _wanted(placeholder: Placeholder, seen: list[str], values: Values) -> Sequence[str]:
+    """The texts that must stand for a placeholder. What has no words or size is judged by those that were seen."""
+    if isinstance(placeholder, Words):
+        return placeholder.words
+    if not isinstance(placeholder, Index):
+        return sorted(set(seen)) or [str(placeholder)]
+    size = values.size(show(placeholder.axis))
+    count = max(map(int, seen), default=0) + 1 if size is None else size
+    # No range needs to be longer for one that is missing to show.
+    return [f"{index:0{placeholder.digits}}" for index in range(min(count, len(seen) + 1))]
+
+
+def _counts(pattern: Name, values: Values) -> str:
+    axes = [show(each.axis) for each in pattern.placeholders if isinstance(each, Index)]
+    return "".join(
+        f"; {axis} is {size} ({values.origin(axis)})" for axis in axes if (size := values.size(axis)) is not None
+    )
 
 
 def tiling_problems(name: str, uses: Sequence[tuple[Region, Rule]], *, is_result: bool) -> Iterator[str]:

@@ -16,7 +16,7 @@ from ckport.text import some
 from . import checking
 from .checking import Region
 from .language import Map
-from .language.statements import KeepTheRest, Omission, Option, Rule, Spelling, Tie
+from .language.statements import KeepTheRest, Need, Omission, Option, Rule, Spelling, Tie
 from .matching import Application, UnknownSize, apply_rule, solve_sizes, spelt
 from .values import Values
 
@@ -126,6 +126,10 @@ def _work_out(fit: Fit, ckpt: Checkpoint) -> None:
     if fit.is_whole:
         _check_sources(fit)
         _plan_results(fit)
+    if fit.is_whole:
+        for need in values.map.all(Need):
+            names = fit.tensors if need.side == "left" else [*fit.results, *fit.kept]
+            fit.problems += itertools.islice(checking.need_problems(need, names, values), 1)
 
 
 def _sort_leaves(fit: Fit, ckpt: Checkpoint) -> list[str]:

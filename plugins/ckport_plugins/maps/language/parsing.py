@@ -22,6 +22,7 @@ from .statements import (
     KeepTheRest,
     Line,
     Map,
+    Need,
     Omission,
     Operation,
     Option,
@@ -39,7 +40,7 @@ _LARGEST_FILE = 1 << 24  # a larger one is a checkpoint that was named by mistak
 _MOST_STATEMENTS = 100_000  # blocks and includes multiply them
 _KEYWORDS = (
     *("version", "include", "option", "size", "pad", "let", "in", "if", "unless", "spell", "keep"),
-    *("ignore", "drop", "tie", "levels", "format", "layout", "note"),
+    *("ignore", "drop", "need", "tie", "levels", "format", "layout", "note"),
 )
 # A tensor may be called `size`, and then `=` or its axes follow.
 _KEYWORD = re.compile(rf"({'|'.join(_KEYWORDS)})\s+(?![=\[\s])")
@@ -234,14 +235,21 @@ def _definition(keyword: str, scanner: Scanner, common: dict[str, Any]) -> State
 
 def _one_sided(keyword: str, scanner: Scanner, prefix: Name, common: dict[str, Any]) -> Statement:
     if keyword in ("ignore", "drop"):
-        names = []
-        while scanner.rest.strip():
-            names.append(prefix + Name.parse(scanner.name()))
-        return Omission(names=tuple(names), is_loss=keyword == "drop", **common)
+        return Omission(names=_names(scanner, prefix), is_loss=keyword == "drop", **common)
+    if keyword == "need":
+        scanner.rest, count = re.subn(r"\soptional$", "", scanner.rest.rstrip())
+        return Need(names=_names(scanner, prefix), is_optional=count > 0, **common)
     if keyword == "tie":
         alias, original = (_plain(prefix + Name.parse(text)) for text in _two_names(scanner))
         return Tie(alias=alias, original=original, **common)
     return Hint(keyword=keyword, value=Expression.parse(scanner.rest), **common)
+
+
+def _names(scanner: Scanner, prefix: Name) -> tuple[Name, ...]:
+    names = []
+    while scanner.rest.strip():
+        names.append(prefix + Name.parse(scanner.name()))
+    return tuple(names)
 
 
 def _two_names(scanner: Scanner) -> tuple[str, str]:

@@ -98,6 +98,14 @@ class Omission(OneSided):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class Need(OneSided):
+    """Tensors without which one side is not a whole model, where general rules would not miss them."""
+
+    names: tuple[Name, ...]
+    is_optional: bool  # all of them, or none
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Tie(OneSided):
     alias: str
     original: str
