@@ -48,6 +48,15 @@ def test_two_namings_connect_through_the_hub():
     )
 
 
+def test_without_a_config_the_shapes_tell_the_sizes_and_whether_the_head_is_tied(llama):
+    ckport.convert(
+        "hf", "elsewhere/tied.orbax", transforms=["drop lm_head.weight", "port maxtext tie_word_embeddings=true"]
+    )
+    report = ckport.convert("elsewhere/tied.orbax", "again.safetensors", transforms=["port hf"])
+    assert ["no config.json" in each for each in report.notes] == [True]
+    assert not ckport.diff("hf", "again.safetensors", transforms=["drop lm_head.weight"])
+
+
 def test_the_template_brings_the_config_and_the_tokenizer(llama):
     ckport.convert("hf", "elsewhere/model.npz", transforms=["port nnx"])
     ckport.convert("elsewhere/model.npz", "again/", transforms=["port hf"], like="hf", dst_format="safetensors")

@@ -1,6 +1,7 @@
 """What the names in a map stand for: what the user has set, the config, and what the shapes have shown."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ckport import Error
@@ -21,11 +22,14 @@ class Values:
         self._definitions: list[Definition] = []
         statements = []
         for statement in whole.statements:
-            if self._holds(statement):
-                statements.append(statement)
-                if isinstance(statement, Definition):
-                    self._definitions.append(statement)
-                    self._define(statement)
+            if not self._holds(statement):
+                continue
+            if isinstance(statement, Definition):
+                self._definitions.append(statement)
+                self._define(statement)
+            elif isinstance(statement, Rule) and self._is_in_doubt(statement):
+                statement = replace(statement, is_optional=True)
+            statements.append(statement)
         #: The map without the statements whose conditions fail.
         self.map = Map(whole.file, tuple(statements), whole.is_reversed)
         self.padding = {each.name for each in self._definitions if each.keyword == "pad"}
@@ -94,6 +98,10 @@ class Values:
 
     def _holds(self, statement: Statement) -> bool:
         return all(bool(self.evaluate(each.expression, statement.line)) == each.wanted for each in statement.conditions)
+
+    def _is_in_doubt(self, rule: Rule) -> bool:
+        """As when no config says whether the head is tied. Then the tensors decide."""
+        return any(self.evaluate(each.expression, rule.line) is None for each in rule.conditions)
 
     def _define_all(self) -> None:
         self._known = {**self.learned, **self._given}
