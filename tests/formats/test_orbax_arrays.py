@@ -13,7 +13,7 @@ import pytest
 import tensorstore as ts
 
 import ckport
-from ckport_plugins.formats.crc32c import crc32c
+from ckport_plugins.formats.common.crc32c import crc32c
 from ckport_plugins.formats.orbax import ocdbt
 from support import CORPUS, bits, floats
 

@@ -12,7 +12,7 @@ from typing import Any, TypeGuard
 
 from ckport import Checkpoint, Context, Damaged, Data, Error, Format, Location, Node, Step, Tensor, argument, note
 
-from .resuming import RunLayout, note_if_relabelled
+from .common.resuming import RunLayout, note_if_relabelled
 from .torch import Torch, read_torch, write_torch
 
 _NAME = re.compile(r"(?P<main>ckpt-(?P<step>-?\d+|best))(-optimizer|-replay_buffer|-rank-state)?(?P<rank>-rank\d+)?")

@@ -9,13 +9,13 @@ from contextlib import suppress
 from ckport import Checkpoint, Damaged, Error, Format, Holds, Leaf, Location, Path, quote_path
 from ckport.text import some
 
+from .common.placeholders import GDA_PLACEHOLDER, missing_arrays
 from .hub import shards
 from .hub.names import is_index, shard_position, suffix_of
 from .msgpack import DTYPES, holds_value, looks_like_msgpack, read_msgpack, write_msgpack
 from .orbax.items import ARRAY_FILE, COMMITTED
 from .orbax.stores import Store
 from .orbax.zarr import Arrays
-from .placeholders import GDA_PLACEHOLDER, missing_arrays
 
 _SUFFIX, _GDA = ".msgpack", "_gda"
 _DEEPEST_PART = 32

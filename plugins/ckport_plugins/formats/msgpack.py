@@ -10,7 +10,7 @@ from typing import Any
 
 from ckport import Damaged, Data, Error, Location, Node, Output, Tensor, check_limit, dtypes, limit
 
-from .item_limit import ItemLimit
+from .common.item_limit import ItemLimit
 
 __all__ = ["DTYPES", "holds_value", "looks_like_msgpack", "read_msgpack", "write_msgpack"]
 

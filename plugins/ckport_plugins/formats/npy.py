@@ -25,9 +25,9 @@ from ckport import (
     note,
 )
 
-from .arrays import Element, array
-from .json_file import decode_text
-from .leftovers import note_tail, with_tail
+from .common.arrays import Element, array
+from .common.json_file import decode_text
+from .common.trailing_bytes import note_tail, with_tail
 
 __all__ = ["MAGIC", "Header", "Npy", "holds_dtype", "npy_header", "npy_size", "read_npy", "write_npy"]
 

@@ -12,10 +12,11 @@ from zlib_ng.zlib_ng import crc32
 
 from ckport import Checkpoint, Context, Damaged, Data, Format, Holds, Location, Metadata, Node, Path, check_limit, note
 
-from .json_file import decode_text
-from .leftovers import with_tail
+from ..zip_reader import Archive, first_name
+from .common.json_file import decode_text
+from .common.trailing_bytes import with_tail
+from .common.zip_writer import ArchiveWriter
 from .npy import MAGIC, Header, Npy, holds_dtype, npy_header
-from .zip import Archive, ArchiveWriter, first_name
 
 _COMMENT = re.compile(rb"ckport (\d{1,12}) ([0-9a-f]{8})")
 

@@ -25,8 +25,8 @@ from ckport import (
 )
 
 from ..packed_floats import FLOAT4, packed, refuse_odd, unpacked
+from .common.json_file import parse_json
 from .hub import BIN, SAFETENSORS, Hub, is_hub_file
-from .json_file import parse_json
 
 _DTYPES = {
     "BOOL": "bool",

@@ -13,14 +13,14 @@ from typing import Any
 from ckport import Checkpoint, Data, Error, Format, Holds, Kind, Location, Node, Path, Tensor, argument, note
 from ckport.text import some
 
+from .common.placeholders import path_in_spec
+from .common.resuming import note_if_relabelled
 from .msgpack import DTYPES, holds_value, read_msgpack, write_msgpack
 from .orbax import Encoding, Orbax
 from .orbax.arrays import write_arrays
 from .orbax.stores import Store
 from .orbax.tree import AGGREGATE, METADATA, array_name, name_in_spec
 from .orbax.zarr import Arrays
-from .placeholders import path_in_spec
-from .resuming import note_if_relabelled
 
 _VERSION, _UINT16_VERSION = 3, 2
 _DATASET = "train_ds"  # how the files of the input pipeline's state start

@@ -31,20 +31,20 @@ _SUMMARIES = {
         "average": "average several checkpoints, or the last steps of a run",
         "merge": "fill what is missing from another checkpoint",
     },
-    "prelinen": {
+    "projects.prelinen": {
         "pre-linen": "renumber submodules as Flax's convert_pre_linen does",
         "dopamine-linen": "bring a pre-Linen Dopamine bundle up to Linen",
     },
-    "flax_optim": {
+    "projects.flax_optim": {
         "linen-variables": "turn a pre-Linen train state into Linen variables",
         "optim-to-optax": "turn a flax.optim train state into one for optax",
     },
-    "apax": {
+    "projects.apax": {
         "energy-model": "remove apax's energy_model level",
         "energy-grad-model": "add apax's energy_model level",
     },
-    "trax": {"transplant": "put a Trax TransformerLM's decoder into a policy"},
-    "alf": {"alf-legacy": "update ALF's old FC and _log_alpha parameters"},
+    "projects.trax": {"transplant": "put a Trax TransformerLM's decoder into a policy"},
+    "projects.alf": {"alf-legacy": "update ALF's old FC and _log_alpha parameters"},
     "porting": {
         "torch-to-flax": "give a torch state dict Flax's names and layouts",
         "flax-to-torch": "give Flax variables torch's names and layouts",

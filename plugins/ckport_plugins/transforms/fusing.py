@@ -13,7 +13,7 @@ from itertools import accumulate, pairwise
 from ckport import Checkpoint, Error, Leaf, Path, Pattern, Tensor, Transform, quote_path
 
 from .common import checked_axis, member, naming, stacked
-from .hits import NUMBER, Hit, Placed, check_layer, find, rebuilt
+from .name_matching import NUMBER, NameMatch, Placed, check_layer, find, rebuilt
 
 
 def chunk(
@@ -118,7 +118,7 @@ def unstack_layers(
         moves = {hit.path: _scattered(ckpt, hit, _numbered(layer, start, depths[hit.before]), cut) for hit in hits}
         lists = set()
         for hit in hits:
-            numbered = hit.called(layer)
+            numbered = hit.renamed(layer)
             if NUMBER in numbered:
                 at = numbered.index(NUMBER)
                 moves[hit.path] = [((*new[:at], int(new[at]), *new[at + 1 :]), leaf) for new, leaf in moves[hit.path]]
@@ -137,7 +137,7 @@ def _numbered(layer: str, start: int, count: int) -> list[str]:
     return [layer.replace(NUMBER, str(number)) for number in range(start, start + count)]
 
 
-def _depths(ckpt: Checkpoint, hits: Sequence[Hit], axis: int) -> dict[str, int]:
+def _depths(ckpt: Checkpoint, hits: Sequence[NameMatch], axis: int) -> dict[str, int]:
     """How many layers each stack has."""
     firsts: dict[str, Path] = {}
     for hit in hits:
@@ -160,23 +160,23 @@ def _depths(ckpt: Checkpoint, hits: Sequence[Hit], axis: int) -> dict[str, int]:
     return depths
 
 
-def _scattered(ckpt: Checkpoint, hit: Hit, names: Sequence[str], cut: Callable[[Tensor], list[Tensor]]) -> Placed:
+def _scattered(ckpt: Checkpoint, hit: NameMatch, names: Sequence[str], cut: Callable[[Tensor], list[Tensor]]) -> Placed:
     """A tensor's pieces under the names. Any other leaf, such as a bias of None, is repeated."""
     leaf = ckpt[hit.path]
     with naming(hit.path):
         pieces: Sequence[Leaf] = cut(leaf) if isinstance(leaf, Tensor) else [leaf] * len(names)
-    return list(zip(map(hit.called, names), pieces, strict=True))
+    return list(zip(map(hit.renamed, names), pieces, strict=True))
 
 
 def _gathered(
     ckpt: Checkpoint,
-    hits: Sequence[Hit],
-    members: Callable[[Hit], Sequence[str]],
+    hits: Sequence[NameMatch],
+    members: Callable[[NameMatch], Sequence[str]],
     name: str,
     join: Callable[[Sequence[Tensor]], Tensor],
 ) -> Checkpoint:
     """Each group of paths that differ only in their `members`' names, joined under `name` where its first one was."""
-    groups: dict[tuple[str, str], dict[str, Hit]] = {}
+    groups: dict[tuple[str, str], dict[str, NameMatch]] = {}
     for hit in hits:
         groups.setdefault((hit.before, hit.after), {})[hit.name] = hit
     once = cache(join)  # what is tied in every member stays tied
@@ -184,7 +184,7 @@ def _gathered(
     for group in groups.values():
         first = next(iter(group.values()))
         if missing := [each for each in members(first) if each not in group]:
-            lacking = quote_path(first.called(missing[0]))
+            lacking = quote_path(first.renamed(missing[0]))
             raise Error(
                 f"there is {quote_path(first.path)} but no {lacking}", remedy="Add a pattern that leaves it out."
             )
@@ -194,5 +194,5 @@ def _gathered(
                 leaves = (once(leaves),)
             elif len(set(map(repr, leaves))) > 1:
                 raise Error("the members are neither all tensors nor all the same value", remedy="Drop them first.")
-        moves[first.path] = [(first.called(name), leaves[0])]
+        moves[first.path] = [(first.renamed(name), leaves[0])]
     return rebuilt(ckpt, moves)

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from ckport import Checkpoint, Error, Path, Pattern, Tensor, Transform, note, path_text
 from ckport.text import some
 
+from ..model_config import read_config
 from .common import independent
-from .following import follow_layers
-from .hits import NUMBER, Hit, Placed, check_layer, find, rebuilt
-from .model_config import read_config
+from .config_updates import follow_layers
+from .name_matching import NUMBER, NameMatch, Placed, check_layer, find, rebuilt
 
 _NUMBERS = re.compile(r"(-?[0-9]{1,9})(?:\.\.(-?[0-9]{1,9}))?")
 #: The first place in a path where a word for a layer has a number.
 _LAYER = re.compile(r"(.*?(?:layers?|blocks?|(?<![^/.])h)(?:[._]|\\?/)?)([0-9]+)(?![^/.\\])", re.IGNORECASE | re.DOTALL)
 
-Stack = dict[int, list[Hit]]  # the leaves of each layer
+Stack = dict[int, list[NameMatch]]  # the leaves of each layer
 
 
 def keep_layers(numbers: tuple[str, ...], layer: str | None = None, *patterns: Pattern) -> Transform:
@@ -77,7 +77,7 @@ def _only_stack(usual: dict[str, set[str]]) -> str:
     )
 
 
-def _stacks(hits: Sequence[Hit], name: str) -> dict[str, Stack]:
+def _stacks(hits: Sequence[NameMatch], name: str) -> dict[str, Stack]:
     """By the text before their numbers."""
     before, _, after = name.partition(NUMBER)
     stacks: dict[str, Stack] = {}
@@ -107,7 +107,7 @@ def _renumbered(ckpt: Checkpoint, stack: Stack, chosen: Sequence[int], name: str
         for hit in stack[number]:
             leaf, is_repeat = ckpt[hit.path], number in chosen[:position]
             copy = independent(leaf) if is_repeat and isinstance(leaf, Tensor) else leaf
-            moves[hit.path].append((hit.called(new), copy))
+            moves[hit.path].append((hit.renamed(new), copy))
     return moves
 
 

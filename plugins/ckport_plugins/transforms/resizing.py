@@ -11,7 +11,7 @@ from typing import Any, Literal
 from ckport import Checkpoint, Data, Error, Pattern, Tensor, Transform, dtypes, note
 
 from .common import checked_axis, chosen, listed
-from .following import follow_sizes
+from .config_updates import follow_sizes
 
 _CHUNK = 1 << 19
 

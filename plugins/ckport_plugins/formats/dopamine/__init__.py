@@ -10,8 +10,8 @@ from typing import Any
 
 from ckport import Checkpoint, Context, Error, Format, Kind, Location, Node, Step, argument, note
 
+from ..common.resuming import RunLayout, note_if_relabelled
 from ..pickle import Pickle, Pickler, Protocol, read_pickle, registered_only
-from ..resuming import RunLayout, note_if_relabelled
 from . import attribute_files, orbax_step
 
 _BUNDLE = re.compile(r"ckpt\.(\d+)")

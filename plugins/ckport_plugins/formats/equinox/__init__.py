@@ -29,8 +29,8 @@ from ckport import (
 )
 from ckport.text import some
 
-from ..json_file import parse_json, read_json
-from ..leftovers import with_tail
+from ..common.json_file import parse_json, read_json
+from ..common.trailing_bytes import with_tail
 from ..npy import EQUINOX_SUFFIX, MAGIC, Header, has_further_array, holds_dtype, npy_header, npy_size
 from .order import Order, is_number, paths_to_read, paths_to_write
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ckport import Data, Error, Tensor, check_limit
 
-from ..json_file import decode_text, parse_json
+from ..common.json_file import decode_text, parse_json
 from .tokenizer import Json, tokenizer_entries
 
 ROPE_FACTORS = "rope_freqs.weight"

@@ -9,7 +9,7 @@ from ckport import Checkpoint, Damaged, Data, Leaf, Location, Metadata, Opaque, 
 from ckport.text import some
 
 from ...gguf_blocks import BLOCK_TYPES, BlockType, unknown_label
-from ..leftovers import note_tail
+from ..common.trailing_bytes import note_tail
 from .header import DTYPES, Header, TensorInfo, alignment_of, read_header
 
 RECORD = "ckport.record"

@@ -8,7 +8,7 @@ from typing import Literal
 
 from ckport import Checkpoint, Damaged, Data, Error, Location, Metadata, note
 
-from ..json_file import read_json
+from ..common.json_file import read_json
 from . import shards
 from .contents import TEXT, holds_weights, subdirectories, survey
 from .names import PIPELINE_INDEX, Name, listed, shard_position, suffix_of, weights_among

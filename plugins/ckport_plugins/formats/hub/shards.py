@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ckport import Checkpoint, Damaged, Error, Leaf, Location, Metadata, Path, Tensor, argument, note, quote_path
 
-from ..json_file import read_json
+from ..common.json_file import read_json
 from .names import Name, index_names, is_index, shard_position, whole_name
 
 ReadFile = Callable[[Location], Checkpoint]

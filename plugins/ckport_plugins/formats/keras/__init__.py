@@ -4,9 +4,9 @@ from typing import Literal
 
 from ckport import Checkpoint, Context, Error, Format, Holds, Location, dtypes
 
-from ..hdf5_writing import can_store, write_hdf5
-from ..string_arrays import string_shapes, with_string_arrays
+from ..common.string_arrays import string_shapes, with_string_arrays
 from .files import Saved, index_of, is_saved, read_saved
+from .hdf5_writing import can_store, write_hdf5
 from .names import model_names
 from .writing import WEIGHTS_SUFFIX, plan_groups, with_file_names
 

@@ -12,10 +12,10 @@ from typing import Any
 from ckport import Checkpoint, Damaged, Data, Location, Metadata, check_limit, note
 from ckport.text import some
 
-from ..hdf5 import MAGIC, Attributes, Hdf5, read_hdf5
-from ..json_file import parse_json
-from ..leftovers import note_tail, with_tail
-from ..zip import Archive, first_name
+from ...zip_reader import Archive, first_name
+from ..common.json_file import parse_json
+from ..common.trailing_bytes import note_tail, with_tail
+from .hdf5 import MAGIC, Attributes, Hdf5, read_hdf5
 
 _WEIGHTS, _INDEX, _CONFIG, _METADATA = "model.weights.h5", "model.weights.json", "config.json", "metadata.json"
 _WEIGHT_FILE = re.compile(r".*\.weights\.(h5|npz|json)")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 
 from ckport import argument, note
 
-from ..hdf5 import Attributes
+from .hdf5 import Attributes
 
 MODEL, OPTIMIZER, TOP_LEVEL = "model_weights", "optimizer_weights", "top_level_model_weights"
 _LISTS = ("layer_names", "weight_names")

@@ -13,7 +13,7 @@ from typing import Any
 
 from ckport import check_limit
 
-from ..json_file import parse_json
+from ..common.json_file import parse_json
 from .files import Saved
 from .legacy import OPTIMIZER, TOP_LEVEL, owner
 from .variables import SUBLAYERS, variable_names

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from ckport import Checkpoint, Error, Path, Tensor, argument, note
 from ckport.text import some
 
-from ..hdf5 import Attributes
-from ..string_arrays import joined
+from ..common.string_arrays import joined
 from .files import Saved
+from .hdf5 import Attributes
 from .legacy import MODEL, legacy_groups, owner
 from .names import model_names
 

@@ -7,7 +7,7 @@ from itertools import islice
 
 from ckport import Checkpoint, Damaged, Format, Location, Metadata
 
-from ..protobuf import Message, fields
+from ..common.protobuf import Message, fields
 from .graphs import GRAPH, Weights
 from .tensors import TensorReader, string_map
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ckport import Damaged, Data, Node, Tensor, check_limit
 
-from ..protobuf import Message, signed
+from ..common.protobuf import Message, signed
 from .tensors import NAME, SPARSE_VALUES, TensorReader, strings
 
 GRAPH, _TRAINING_INFO, _FUNCTIONS = 7, 20, 25  # of a ModelProto

@@ -10,8 +10,8 @@ from typing import Any
 
 from ckport import Damaged, Data, Kind, Location, Node, Opaque, Tensor, dtypes, note
 
-from ..arrays import nested
-from ..protobuf import Message, signed, widened
+from ..common.arrays import nested
+from ..common.protobuf import Message, signed, widened
 
 NAME = 8
 _DIMS, _DATA_TYPE, _SEGMENT, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 3, 9, 13, 14

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ckport import Location, Output
 
-from ..crc32c import crc32c
+from ..common.crc32c import crc32c
 from .ocdbt import DATA, MANIFEST, MANIFEST_MAGIC, NODE_MAGIC, OWN_ID
 
 _LEAF_BYTES = 1 << 18

@@ -10,7 +10,7 @@ from typing import Any
 from ckport import Checkpoint, Damaged, Location, Metadata, note
 from ckport.text import some
 
-from ..json_file import read_json
+from ..common.json_file import read_json
 from .ocdbt import MANIFEST
 from .stores import PROCESS
 from .tree import AGGREGATE, METADATA, Tree, is_tree

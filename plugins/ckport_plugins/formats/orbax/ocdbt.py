@@ -11,8 +11,8 @@ from functools import partial
 
 from ckport import Damaged, Data, Location, check_limit, limit
 
-from ..crc32c import crc32c
-from ..json_file import decode_text
+from ..common.crc32c import crc32c
+from ..common.json_file import decode_text
 from .codecs import unzstd
 
 MANIFEST, DATA = "manifest.ocdbt", "d"

@@ -28,9 +28,9 @@ from ckport import (
     quote_path,
 )
 
-from ..json_file import read_json
+from ..common.json_file import read_json
+from ..common.placeholders import missing_arrays, path_in_spec
 from ..msgpack import looks_like_msgpack, read_msgpack
-from ..placeholders import missing_arrays, path_in_spec
 from .ocdbt import MANIFEST
 from .stores import open_store
 from .zarr import Arrays

@@ -15,8 +15,8 @@ from typing import Any, NoReturn
 
 from ckport import Damaged, Data, Error, Tensor, check_limit, dtypes, limit, note
 
-from ..crc32c import crc32c
-from ..json_file import parse_json
+from ..common.crc32c import crc32c
+from ..common.json_file import parse_json
 from . import fallback
 from .chunking import Shape
 from .codecs import DECOMPRESSORS

@@ -6,7 +6,7 @@ from typing import Literal
 
 from ckport import Checkpoint, Context, Data, Error, Format, Holds, Location, Output, Registry
 
-from ..leftovers import note_tail
+from ..common.trailing_bytes import note_tail
 from . import joblib
 from .machine import CutShort, Machine
 from .objects import attributes, bytes_of, entries, members

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from ckport import Damaged, Data, Error, Location, check_limit, limit
 
-from ..item_limit import ItemLimit
+from ..common.item_limit import ItemLimit
 from . import numbers
 from .records import Global, Payload, Record, Unpickled, as_key, call, decoded, plain
 

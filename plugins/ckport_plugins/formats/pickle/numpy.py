@@ -5,7 +5,7 @@ from typing import Any
 
 from ckport import Damaged, Node, Tensor, check_limit, dtypes, note
 
-from ..arrays import Element, array, nested
+from ..common.arrays import Element, array, nested
 from .objects import DTYPE, attributes, bytes_of
 from .records import Global, Record, decoded, is_count, malformed, plain, sizes_of
 

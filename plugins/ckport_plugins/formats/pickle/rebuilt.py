@@ -8,7 +8,7 @@ from typing import Any
 
 from ckport import Data, Error, Tensor, dtypes
 
-from ..arrays import Element, array
+from ..common.arrays import Element, array
 from .numpy import element_of
 from .objects import bytes_of
 from .records import Global, Payload, Record, is_count, plain

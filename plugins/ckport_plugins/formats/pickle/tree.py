@@ -9,7 +9,7 @@ from typing import Any, Literal
 from ckport import Checkpoint, Error, Kind, Metadata, Node, Opaque, Registry, argument, check_limit, dtypes, limit, note
 from ckport.text import some
 
-from ..leftovers import with_tail
+from ..common.trailing_bytes import with_tail
 from .model_names import as_model
 from .objects import DTYPE, container
 from .omitted import note_omitted, paths_to

@@ -21,7 +21,7 @@ from ckport import (
     quote_path,
 )
 
-from ..json_file import parse_json
+from ..common.json_file import parse_json
 from .machine import RECORD_MARK
 from .numbers import BATCH
 from .objects import DTYPE, SLOTS, is_simple

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ckport import Damaged, Error, Node, Tensor, argument, check_limit
 
-from .shares import Piece, Shape, Share
+from ..common.pieces import Piece, Shape, Share
 from .trees import children, class_of, count_of, counts_of, field
 
 

@@ -5,10 +5,10 @@ from typing import Any
 from ckport import Checkpoint, Damaged, Error, Node, Path, Registry, Tensor, note, quote_path
 from ckport.text import some
 
+from ..common.pieces import Gap, Share, tiled
 from .dtensor import share_of_dtensor
 from .names import Rank, RankSet, incomplete
 from .sharded_tensor import share_of_sharded_tensor
-from .shares import Gap, Share, tiled
 from .trees import class_of, read_rank
 
 _SHARES = {"DTensor": share_of_dtensor, "ShardedTensor": share_of_sharded_tensor}

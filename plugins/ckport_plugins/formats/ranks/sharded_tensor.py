@@ -2,7 +2,7 @@
 
 from ckport import Damaged, Error, Node, Opaque, Tensor
 
-from .shares import Piece, Share
+from ..common.pieces import Piece, Share
 from .trees import children, class_of, counts_of, field
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from ckport import Damaged, Data, Error, Node, Tensor, dtypes, note
 from ckport.text import some
 
-from .shares import Shape
+from ..common.pieces import Shape
 from .trees import children, count_of, counts_of, field
 
 _SLICES_OF_GROUPS, _SLICES_OF_PARAMETERS = "single_partition_of_fp32_groups", "fp32_flat_groups"

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from ckport import Checkpoint, Context, Error, Format, Holds, Location, Metadata, Path, Step, Tensor, argument, note
 from ckport.text import some
 
-from ..string_arrays import string_shapes, with_string_arrays
+from ..common.string_arrays import string_shapes, with_string_arrays
 from . import prefixes
 from .graph import is_graph, read_graph
 from .prefixes import INDEX, SIDE_FILE, STATE

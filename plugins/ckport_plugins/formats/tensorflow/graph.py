@@ -10,7 +10,7 @@ from typing import Any
 
 from ckport import Damaged, Data, Location, check_limit
 
-from ..protobuf import Message
+from ..common.protobuf import Message
 from .tensors import read_constant
 
 #: The first node's length, its name, and its operation.

@@ -10,8 +10,8 @@ from typing import BinaryIO
 
 from ckport import Damaged, Data, Output, check_limit
 
-from ..crc32c import crc32c
-from ..protobuf import Cursor, encode_varint, varint
+from ..common.crc32c import crc32c
+from ..common.protobuf import Cursor, encode_varint, varint
 
 _MAGIC, _FOOTER = bytes.fromhex("57fb808b247547db"), 48
 _BLOCK_SIZE = 1 << 18  # as TensorFlow's

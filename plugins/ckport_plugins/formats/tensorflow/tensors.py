@@ -7,7 +7,7 @@ from typing import Any
 
 from ckport import Damaged, Data, Opaque, Tensor, check_limit, dtypes
 
-from ..protobuf import Message, widened
+from ..common.protobuf import Message, widened
 
 STRING = 7
 #: TensorFlow's number for each dtype.

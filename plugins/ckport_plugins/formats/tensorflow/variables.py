@@ -13,9 +13,9 @@ from typing import Any
 
 from ckport import Damaged, Data, Error, Location, Opaque, Tensor, check_limit, dtypes
 
-from ..crc32c import crc32c
-from ..leftovers import is_padding, note_tail
-from ..protobuf import Message, varint, widened
+from ..common.crc32c import crc32c
+from ..common.protobuf import Message, varint, widened
+from ..common.trailing_bytes import is_padding, note_tail
 from .table import Block, blocks, masked
 from .tensors import DTYPES, NOT_DATA, RAW_FIELDS, STRING, Shape, nested, read_shape, stored_values
 

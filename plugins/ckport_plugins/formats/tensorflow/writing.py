@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from ckport import Error, Location, Output, Tensor
 
-from ..crc32c import crc32c
-from ..protobuf import encode_field, encode_fixed32, encode_varint
-from ..string_arrays import Strings
+from ..common.crc32c import crc32c
+from ..common.protobuf import encode_field, encode_fixed32, encode_varint
+from ..common.string_arrays import Strings
 from .table import masked, write_table
 from .tensors import STRING, TYPE_NUMBERS
 from .variables import RECORD_FIELD

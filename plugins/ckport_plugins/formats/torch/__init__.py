@@ -5,10 +5,10 @@ import re
 from ckport import Checkpoint, Context, Data, Holds, Kind, Location, Registry, dtypes
 
 from ...packed_floats import FLOAT4
+from ...zip_reader import Archive, first_name
+from ..common.trailing_bytes import with_tail
 from ..hub import BIN, Hub
-from ..leftovers import with_tail
 from ..pickle import DEFAULTS, Names, Options, to_checkpoint
-from ..zip import Archive, first_name
 from .archive import layout_of, load_archive, load_unzipped, unzipped_layout
 from .storages import STORAGES
 from .stream import MAGIC, load_stream

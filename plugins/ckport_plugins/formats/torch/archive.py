@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from ckport import Damaged, Data, Location
 
+from ...zip_reader import Archive
 from ..hub.names import weights_among
 from ..pickle import Unpickled
-from ..zip import Archive
 from .early_script import MODEL, load_early_script
 from .exported import EARLY_PROGRAM, load_exported
 from .members import Members, Unzipped

@@ -10,7 +10,7 @@ from typing import Any
 
 from ckport import Damaged, Data, Node, Tensor, check_limit, note
 
-from ..json_file import parse_json
+from ..common.json_file import parse_json
 from ..pickle import Machine, Record, Unpickled, is_count
 from .members import Members
 from .modules import ORDERED

@@ -9,9 +9,9 @@ from typing import Any
 
 from ckport import Damaged, Data, Error, Node, Opaque
 
-from ..json_file import parse_json
+from ...zip_reader import Archive
+from ..common.json_file import parse_json
 from ..pickle import Unpickled, entries, is_count, load_pickle
-from ..zip import Archive
 from .members import Members
 from .modules import ORDERED
 from .saved import load_saved, with_constants

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from ckport import Damaged, Data, Location, check_limit, note
 from ckport.text import some
 
-from ..json_file import decode_text
+from ..common.json_file import decode_text
 from ..pickle import Machine, Unpickled, is_count, plain
 from .storages import Storage
 

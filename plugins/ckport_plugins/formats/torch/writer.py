@@ -6,8 +6,8 @@ from typing import Any, cast
 from ckport import Checkpoint, Error, Output, Tensor, dtypes
 
 from ...packed_floats import FLOAT4, TORCH_FLOAT4, packed, refuse_odd
+from ..common.zip_writer import ArchiveWriter
 from ..pickle import Pickler
-from ..zip import ArchiveWriter
 from .saved import RECORD
 from .storages import STORAGES
 

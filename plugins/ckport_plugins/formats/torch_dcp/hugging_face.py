@@ -10,11 +10,11 @@ from typing import Any
 from ckport import Checkpoint, Damaged, Error, Location, Metadata, Tensor, argument, note
 from ckport.text import some
 
+from ..common.json_file import parse_json
+from ..common.pieces import Gap, Piece, Shape, tiled
 from ..hub.names import weights_among
-from ..json_file import parse_json
 from ..pickle import is_count
 from ..ranks.names import incomplete
-from ..ranks.shares import Gap, Piece, Shape, tiled
 from ..safetensors import read_safetensors
 
 _SHARD = re.compile(r"shard-(?P<rank>[0-9]{5})-model-(?P<index>[0-9]{5})-of-(?P<count>[0-9]{5})\.safetensors")

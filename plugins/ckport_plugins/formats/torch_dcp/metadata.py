@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from ckport import Damaged, Error, Location, Path, check_limit
 
-from ..leftovers import note_tail
+from ..common.pieces import Shape
+from ..common.trailing_bytes import note_tail
 from ..pickle import Global, Machine, Record, attributes, entries, is_count, plain, sizes_of
-from ..ranks.shares import Shape
 
 METADATA = ".metadata"
 #: An attribute of the metadata that torch never looks at: `version`, the structure `record`, and the `empty` dicts,

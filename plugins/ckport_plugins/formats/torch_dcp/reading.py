@@ -23,8 +23,8 @@ from ckport import (
 )
 from ckport.text import some
 
-from ..leftovers import note_tail
-from ..ranks.shares import Gap, Piece, tiled
+from ..common.pieces import Gap, Piece, tiled
+from ..common.trailing_bytes import note_tail
 from ..safetensors import read_safetensors
 from ..torch import read_torch
 from .metadata import METADATA, Chunk, Chunked, Listing, Place, rank_metadata, read_listing

@@ -7,8 +7,8 @@ from typing import cast
 from ckport import Checkpoint, Context, Damaged, Error, Format, Location, Step, note
 
 from ...trax_state import Layout, shape_of
+from ..common.resuming import note_if_relabelled
 from ..pickle import Pickle, Protocol, read_pickle, registered_only
-from ..resuming import note_if_relabelled
 from . import files, layouts
 from .obstacles import obstacles
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ckport import Checkpoint, Error
 
-from ..model_config import CONFIG, read_config, with_config
+from ...model_config import CONFIG, read_config, with_config
 from .weights import Settings
 
 _KEYS = ("quantization_config", "compression_config", "quantization")  # the last is MLX's

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ckport import Checkpoint, Context, Path, Transform, note
 
 from ..common import naming
-from ..following import follow_sizes
+from ..config_updates import follow_sizes
 from . import arithmetic
 from .adapter import Adapter, has_lora_names, open_adapter
 from .placing import Model

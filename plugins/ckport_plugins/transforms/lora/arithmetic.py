@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckport import Data, Error, Tensor, dtypes, note
 
-from ..narrow_floats import carrier
-from ..rounding import rounded
+from ..casting.narrow_floats import carrier
+from ..casting.rounding import rounded
 from .adapter import Layer
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from functools import cached_property
 from ckport import Checkpoint, Error, Path, Tensor, dtypes, note
 from ckport.text import some, suggest
 
-from ..following import EMBEDDING, HEAD, by_name, sections, with_changes
-from ..model_config import read_config
+from ...model_config import read_config
+from ..config_updates import EMBEDDING, HEAD, by_name, sections, with_changes
 from . import arithmetic
 from .adapter import Adapter, Layer
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ckport import Checkpoint, Error, Node, Path, Tensor, Transform, note, quote_path
 
-from .common import map_nodes
+from ..common import map_nodes
 
 _OLD_FC = re.compile(r"\._linear\.(weight|bias)\Z")
 _FC_LAYERS = re.compile(r"(?<![^.])_fc_layers(?=\.\d+\.)")

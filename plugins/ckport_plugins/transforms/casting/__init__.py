@@ -7,8 +7,8 @@ from typing import Any
 
 from ckport import Checkpoint, Error, Path, Pattern, Tensor, Transform, dtypes, note, path_text, quote_path
 
+from ..common import chosen, is_named, listed
 from . import rounding, tables
-from .common import chosen, is_named, listed
 from .narrow_floats import carrier
 
 _ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64"}

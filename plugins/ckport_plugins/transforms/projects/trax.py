@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from ckport import Checkpoint, Error, Path, Tensor, Transform, note, quote_path
 
-from ..trax_state import weights_path
-from .common import independent, listed
+from ...trax_state import weights_path
+from ..common import independent, listed
 
 
 class _Weight(NamedTuple):

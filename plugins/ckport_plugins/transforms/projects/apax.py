@@ -5,7 +5,7 @@ from typing import Any
 
 from ckport import Checkpoint, Error, Node, Path, Transform, note
 
-from .common import children, from_nodes, listed
+from ..common import children, from_nodes, listed
 
 _LEVEL = "energy_model"
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ckport import Checkpoint, Tensor, note
 from ckport.text import some
 
-from .model_config import read_config, with_config
+from ..model_config import read_config, with_config
 
 Config = dict[str, Any]
 

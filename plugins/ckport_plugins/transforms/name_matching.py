@@ -13,7 +13,7 @@ from .common import listed, retyped
 NUMBER = "{}"  # in a name, any layer's
 
 
-class Hit(NamedTuple):
+class NameMatch(NamedTuple):
     """A path whose text is `before + name + after`."""
 
     path: Path
@@ -21,7 +21,7 @@ class Hit(NamedTuple):
     name: str
     after: str
 
-    def called(self, name: str) -> Path:
+    def renamed(self, name: str) -> Path:
         """The path with another name in that place."""
         new, head, tail = (
             parse_path(text) for text in (self.before + name + self.after, self.before, "x" + self.after)
@@ -40,14 +40,14 @@ def check_layer(layer: str) -> None:
         raise Error(f"'{layer}' needs one {{}} where the layer's number stands, as in Block_{{}}.")
 
 
-def find(ckpt: Checkpoint, names: Sequence[str], patterns: Sequence[Pattern], optional: bool) -> list[Hit]:
+def find(ckpt: Checkpoint, names: Sequence[str], patterns: Sequence[Pattern], optional: bool) -> list[NameMatch]:
     """The first place in each selected path where one of the names stands."""
     longest_first = sorted(names, key=len, reverse=True)
     choices = "|".join("[0-9]+".join(map(re.escape, name.split(NUMBER))) for name in longest_first)
     paths = ckpt.match(*patterns, optional=optional) if patterns else list(ckpt)
     for end in ("(?![^/.])", r"(?=\\/)"):  # the second is a slash inside a name, as in TensorFlow's
         regex = re.compile(rf"(.*?)(?<![^/.])({choices}){end}(.*)", re.DOTALL)
-        if hits := [Hit(path, *match.groups()) for path in paths if (match := regex.match(path_text(path)))]:
+        if hits := [NameMatch(path, *found.groups()) for path in paths if (found := regex.match(path_text(path)))]:
             break
     if not hits and not optional:
         raise Error(

@@ -11,8 +11,8 @@ from typing import Any
 
 from ckport import Error, Output, Tensor, dtypes
 
+from ..common.string_arrays import Strings
 from .hdf5 import Attributes
-from .string_arrays import Strings
 
 _PAGE = 1 << 10
 

@@ -1,4 +1,4 @@
-"""Zip archives with lazy members. Public: npz, torch and Keras build on it.
+"""Writing zip archives, for npz and torch.
 
 `zipfile` cannot let threads write members side by side.
 """
@@ -11,9 +11,7 @@ from zlib_ng import zlib_ng
 
 from ckport import Error, Output, Tensor
 
-from ..zip_reader import CENTRAL, END, END64, LOCAL, LOCATOR, STORED, UTF8, WIDE, Archive, first_name
-
-__all__ = ["Archive", "ArchiveWriter", "first_name"]
+from ...zip_reader import CENTRAL, END, END64, LOCAL, LOCATOR, STORED, UTF8, WIDE
 
 _DESCRIPTOR = 0x8  # a flag: the checksum follows the member
 _EPOCH = 0x21  # 1980-01-01, the earliest date there is
