@@ -13,6 +13,7 @@ import subprocess
 import tarfile
 import tracemalloc
 import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -499,3 +500,38 @@ def test_a_plugin_adds_a_type_of_archive():
     registry = registry_with(lambda registry: registry.add_archive("box", members, magic=b"BOX!"))
     Path("in.box").write_bytes(gzip.compress(b"BOX!" + saved(7)))
     assert ckport.steps("in.box", registry=registry) == [7] and firsts("in.box", registry=registry) == {"a": 7}
+
+
+class Framed(ckport.Format):
+    """A plugin's format whose files merely start as compressed ones do."""
+
+    def read(self, source):
+        return ckport.Checkpoint({"size": source.data().size})
+
+
+@pytest.mark.parametrize("start", [zlib.compress(b"header"), b"BZh", b"\x1f\x8b\x08"])
+def test_a_file_that_a_format_claims_is_not_unpacked_in_search_of_an_archive(start):
+    Path("a.framed").write_bytes(start.ljust(100, b"\xff"))
+    registry = registry_with(lambda registry: registry.add_format("framed", Framed, suffixes=[".framed"]))
+    assert ckport.load("a.framed", registry=registry) == {"size": 100}
+    with pytest.raises(Damaged, match="stream is broken"):
+        ckport.load("a.framed")
+
+
+def test_an_archive_of_several_checkpoints_is_a_template_that_can_be_missed():
+    ckport.save({"w": floats(2)}, "a.pt")
+    Path("both.tar").write_bytes(packed(dict.fromkeys(["actor.pt", "critic.pt"], Path("a.pt").read_bytes())))
+    with pytest.raises(Error, match=r"does not fit both\.tar: 2 missing, 1 unexpected"):
+        ckport.load("a.pt", like="both.tar")
+
+
+def test_the_plugin_of_an_archive_has_a_part_in_the_result():
+    def members(data):
+        return [Member("a.npy", data.size - 4, lambda: data.slice(4))]
+
+    np.save("a.npy", floats(2))
+    Path("a.box").write_bytes(b"BOX!" + Path("a.npy").read_bytes())
+    registry = registry_with(lambda registry: registry.add_archive("box", members, magic=b"BOX!"))
+    for source, origins in (("a.box", {"ckport", registry.archives["box"].origin}), ("a.npy", {"ckport"})):
+        with ckport.Conversion(source, "a.npz", registry=registry) as conversion:
+            assert conversion.plugins() == origins

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 import ckport
 from ckport import Checkpoint, Data, Tensor
-from support import bits, floats
+from support import bits, floats, registry_with
 
 Moments = namedtuple("Moments", "count mu")
 Nothing = namedtuple("Nothing", "")
@@ -216,3 +216,14 @@ def test_what_a_template_forgives_is_written_as_it_has_it(tmp_path):
     found = pickle.loads((tmp_path / "out.pkl").read_bytes())
     assert (found.keys(), type(found["layers"]), found["state"]) == (template.keys(), list, ())
     assert (found["step"].dtype, found["step"], found["layers"][1][0]) == ("int32", 3, 2)
+
+
+def test_a_plugins_own_option_called_names_is_not_set_for_a_template(tmp_path):
+    class Chosen(ckport.Format):
+        def read(self, source, *, names: tuple[str, ...] = ("w",)):
+            return Checkpoint({name: floats(2) for name in names})
+
+    (tmp_path / "a.chosen").write_text("weights")
+    registry = registry_with(lambda registry: registry.add_format("chosen", Chosen, suffixes=[".chosen"]))
+    with pytest.raises(ckport.Error, match="1 missing, 5 unexpected"):
+        ckport.load({letter: floats(2) for letter in "model"}, like=tmp_path / "a.chosen", registry=registry)

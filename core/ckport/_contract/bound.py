@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from .._ir.checkpoint import Checkpoint
 from .._ir.errors import Error
@@ -87,6 +87,12 @@ class BoundFormat:
         """Whether it writes nothing but steps of a run."""
         write = self.entry.checked.methods.get("write")
         return write is not None and "step" in write.parameters and write.parameters["step"].required
+
+    @property
+    def has_model_names(self) -> bool:
+        """Whether it reads with names=model. Under contract 1, an option of that name could mean anything."""
+        option = self.entry.checked.methods["read"].parameters.get("names")
+        return option is not None and "model" in get_args(option.type)
 
     @property
     def can_sniff(self) -> bool:

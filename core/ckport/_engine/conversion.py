@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from .._contract.registry import Registry
 from .._contract.specs import split_spec
-from .._io.archives import outermost
+from .._io.archives import outermost, types_around
 from .._io.location import Location, Place
 from .._io.scheduler import Scheduler
 from .._io.staging import Staging
@@ -111,12 +111,13 @@ class Conversion:
             return [*map(_as_input, self._operation.opened), *plain]
 
     def plugins(self) -> set[str]:
-        """The distributions and files whose formats and transforms have a part in the result."""
+        """The distributions and files whose formats, archives and transforms have a part in the result."""
         registry, writer = self._operation.registry, self._planned().placement.writer
         names = [split_spec(spec)[0] or "" for spec in self._request.transforms if isinstance(spec, str)]
         used = [*(registry.transforms[name] for name in names), *(each.format.entry for each in self._operation.opened)]
+        archives = [kind for each in self._operation.opened for kind in types_around(each.location)]
         # Any file may hold a pickled type.
-        return {entry.origin for entry in (*used, writer.entry, *registry.pickle_types.values())}
+        return {entry.origin for entry in (*used, *archives, writer.entry, *registry.pickle_types.values())}
 
     def target(self) -> Location:
         """Where the result goes: `dst`, or a step in it."""

@@ -44,7 +44,9 @@ def template(reference: Any, operation: Operation) -> Checkpoint | None:
 def in_nearer_names(wanted: Checkpoint, ckpt: Checkpoint, operation: Operation) -> Checkpoint:
     """The template as it opens with names=model, if its format has such names and the checkpoint has more of those."""
     opened = next((each for each in operation.opened if each.checkpoint is wanted), None)
-    if opened is None or "names" not in opened.format.entry.checked.methods["read"].parameters:
+    if opened is None or not opened.format.has_model_names:
+        return wanted
+    if wanted.metadata.format != opened.format.name:  # an archive of several checkpoints, which no one format reads
         return wanted
     ours = _spellings(ckpt)
     if (shared := len(ours & _spellings(wanted))) == len(ours):

@@ -5,7 +5,7 @@ An archive is mounted at its own path, so `run.tar/100` is its directory `100`. 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -182,7 +182,10 @@ def kind_of(file: Location, registry: Registry) -> ArchiveEntry | None:
         for kind in registry.archives.values():
             if kind.fits(file.head):
                 return kind
-        file = preview(file)
+        try:
+            file = preview(file)
+        except Error:  # a format's own file may start as a compressed one does; if none claims it, sniffing says why
+            return None
     return None
 
 
@@ -220,6 +223,13 @@ def entered(place: Location, registry: Registry) -> Location:
     while not place.exists() and (found := enclosing(Location(place), registry)) is not None:
         place = located(mount(*found).view, place.address)
     return place
+
+
+def types_around(place: Location) -> Iterator[ArchiveEntry]:
+    """The type of each archive that a place lies in, innermost first."""
+    while isinstance(store := place.store, ArchiveStore):
+        yield store.kind
+        place = store.file
 
 
 def outermost(place: Location) -> Location:

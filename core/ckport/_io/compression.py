@@ -46,7 +46,7 @@ def _inflates(head: bytes) -> bool:
 
 def decompress(data: Data, method: str, most: int | None = None) -> Iterator[bytes]:
     """Every stream in `data`, one after another, in bounded chunks and with its checksum checked; or `most` bytes."""
-    total, chunks = 0, _zstd(data) if method == "zst" else _zlib(data) if method == "zlib" else _standard(data, method)
+    total, chunks = 0, _chunks(data, method)
     while most is None or total < most:
         try:
             chunk = next(chunks, None)
@@ -83,7 +83,13 @@ def _check_inflation(total: int, stored: int) -> None:
         check_limit("inflation", total // stored, "decompressed bytes for each compressed one")
 
 
-def _standard(data: Data, method: str) -> Iterator[bytes]:
+def _chunks(data: Data, method: str) -> Iterator[bytes]:
+    if method == "zst":
+        return _zstd(data)
+    return _zlib(data) if method == "zlib" else _through_file(data, method)
+
+
+def _through_file(data: Data, method: str) -> Iterator[bytes]:
     from importlib import import_module
     from importlib.util import find_spec
 
@@ -102,11 +108,7 @@ def _zlib(data: Data) -> Iterator[bytes]:
         while chunk:
             if inflater.eof:
                 inflater = zlib_ng.decompressobj()
-            try:
-                block = inflater.decompress(chunk, CHUNK)
-            except zlib_ng.error as error:  # type: ignore[misc]  # its stub is no exception
-                raise Damaged(f"its zlib stream is broken ({error})") from error
-            yield block
+            yield inflater.decompress(chunk, CHUNK)
             chunk = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
     if not inflater.eof:  # its checksum comes last, so no output can still be pending
         raise Damaged("its zlib stream is cut short")
