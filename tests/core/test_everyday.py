@@ -13,6 +13,7 @@ import torch
 
 import ckport
 from ckport import Checkpoint, Error
+from ckport._ir.display import abridged
 from hub_models import assert_loads_as, tiny_llama
 from support import filled, floats
 
@@ -217,3 +218,21 @@ def test_bash_completes(typed, offered, capsys):
         ["bash", "-c", f"{script}_shtab_ckport; echo ${{COMPREPLY[@]}}"], capture_output=True, text=True
     )
     assert done.stdout.split() == [offered]
+
+
+def test_the_script_for_completion_is_the_same_however_the_flag_is_written(capsys):
+    scripts = set()
+    for words in (["--print-completion", "bash"], ["--print-completion=bash"], ["--print", "bash"]):
+        with pytest.raises(SystemExit, match="0"):
+            ckport.cli.main(words)
+        scripts.add(capsys.readouterr().out)
+    assert len(scripts) == 1 and "--dry-run" in scripts.pop()
+
+
+def test_notes_are_shown_in_the_order_in_which_they_were_made():
+    notes = ["'a' overflows.", "It is old.", "'b' overflows."]
+    assert abridged(notes) == notes
+
+
+def test_get_takes_the_keywords_of_any_mapping():
+    assert Checkpoint({"a": 1}).get(key=("b",), default=2) == 2

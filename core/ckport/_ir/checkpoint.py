@@ -398,9 +398,9 @@ class Checkpoint(Mapping[Any, Leaf]):  # its keys are paths, but a string finds 
             raise missing
         return self[path] if path in self else self.subtree(path)
 
-    def get(self, path: Any, default: Any = None) -> Any:
-        is_absent = isinstance(path, str | int) and path not in self  # which spares the search for a similar name
-        return default if is_absent else super().get(path, default)
+    def get(self, key: Any, default: Any = None) -> Any:
+        is_absent = isinstance(key, str | int) and key not in self  # which spares the search for a similar name
+        return default if is_absent else super().get(key, default)
 
     def _ipython_key_completions_(self) -> list[str]:
         return ["/".join(untyped(path)) for path in self._leaves]

@@ -8,7 +8,7 @@ from .text import printable
 Row = tuple[str, ...]
 
 _PARTICULARS = re.compile(r"(?<!\w)'.*?'(?!\w)|\[[\d, ]*\]|\d+")  # quoted names, shapes and numbers
-_MOST_ALIKE = 8
+_MOST_ALIKE, _EXAMPLES = 8, 3
 _MOST_ROWS = 300  # a notebook stores what it shows
 _CELL = '<td style="text-align: left; white-space: pre; padding: 0.1em 0.75em">'
 
@@ -43,14 +43,16 @@ def abridged(notes: Sequence[str]) -> list[str]:
     ["'w2' overflows. (And 47 more such notes.)", 'It is old.']
     """
     alike: dict[str, list[str]] = {}
-    for text in notes:
+    for text in dict.fromkeys(notes):
         alike.setdefault(_PARTICULARS.sub("", text), []).append(text)
-    shown = []
+    shown = {text: text for text in notes}
     for group in alike.values():
         if len(group) > _MOST_ALIKE:
-            group = [*group[:2], f"{group[2]} (And {len(group) - 3:,} more such notes.)"]
-        shown += group
-    return shown
+            last, *hidden = group[_EXAMPLES - 1 :]
+            shown[last] += f" (And {len(hidden):,} more such notes.)"
+            for text in hidden:
+                del shown[text]
+    return list(shown.values())
 
 
 def as_html(heading: str, rows: Sequence[Row]) -> str:

@@ -1,7 +1,7 @@
 """Talking to the user of the current operation, which one context variable leads to."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ class Notes:
     spelling: Spelling = as_keyword
     is_collected: bool = True  # otherwise each note is a warning at once
     is_loss: dict[str, bool] = field(default_factory=dict)  # by each note's text
-    topics: dict[str, str] = field(default_factory=dict)  # the latest text of each
+    topics: dict[Hashable, str] = field(default_factory=dict)  # the latest text of each
 
     @property
     def texts(self) -> tuple[str, ...]:
@@ -41,10 +41,11 @@ class Note(UserWarning):
     """A note from a function that returns no `Report`."""
 
 
-def note(text: str, *, loss: bool = False, topic: str | None = None) -> None:
+def note(text: str, *, loss: bool = False, topic: Hashable = None) -> None:
     """Tell the user something, also from a tensor that is streaming. `strict` refuses a conversion with a `loss`.
 
-    A note replaces the earlier one on its `topic`, as a running count does. As warnings, only the first is shown.
+    A note replaces the earlier one on its `topic`, such as the object that keeps a running count. As warnings, only
+    the first is shown.
     """
     notes, earlier = _current.get(), None
     if topic is not None:

@@ -135,7 +135,7 @@ def _parser(words: Sequence[str], registry: Registry) -> argparse.ArgumentParser
         about = entry.summary and f"{entry.summary[0].upper()}{entry.summary[1:]}."
         listed = entry.summary.replace("%", "%%")  # argparse takes it for a format string
         subparser = subparsers.add_parser(name, help=listed, description=about, allow_abbrev=False, parents=common)
-        if name == chosen or completion.FLAG in words:  # no other is imported
+        if name == chosen or completion.is_asked_for(words):  # no other is imported
             command = entry.load()(registry)
             command.configure(subparser)
             subparser.set_defaults(run=command.run)

@@ -1,7 +1,7 @@
 """Scripts with which shells complete the command line. shtab makes them from the parser."""
 
 from argparse import Action, ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .._contract.registry import Registry
@@ -10,6 +10,12 @@ FLAG = "--print-completion"
 SHELLS = ("bash", "zsh", "tcsh", "fish")
 
 _NO_PATHS = ("SPEC", "KEY=VALUE", "NAME", "SIZE", "ADDRESS", "X", "N")
+
+
+def is_asked_for(words: Sequence[str]) -> bool:
+    """argparse also takes the flag with `=SHELL`, and any start of it."""
+    flags = (word.partition("=")[0] for word in words)
+    return any(flag.startswith("--p") and FLAG.startswith(flag) for flag in flags)
 
 
 class PrintScript(Action):
