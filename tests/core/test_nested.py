@@ -152,3 +152,18 @@ def test_compressed_values_share_one_limit_on_inflation(monkeypatch):
 def test_recipes_pickle():
     ckpt = ckport.open(holding({"worker": as_bytes({"w": WEIGHTS}, ".pt")}), format="nested=true")
     assert bits(pickle.loads(pickle.dumps(ckpt))["worker", "w"].numpy()) == bits(WEIGHTS)
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_a_value_over_the_limit_opens_from_where_it_lies(monkeypatch, protocol):
+    weights = floats(300, 200)
+    inner = pickle.dumps({"again": pickle.dumps({"kernel": weights})})
+    Path("outer.pkl").write_bytes(pickle.dumps({"worker": inner}, protocol))
+    monkeypatch.setenv("CKPORT_MAX_HEADER", "100000")
+    with pytest.raises(ckport.Error, match="nested=true"):
+        ckport.open("outer.pkl")
+    assert bits(ckport.load("outer.pkl", format="nested=true")["worker"]["again"]["kernel"]) == bits(weights)
+    with pytest.raises(ckport.Error, match=r"no checkpoint.*CKPORT_MAX_HEADER"):
+        ckport.open(holding({"image": bytes(200_000)}), format="nested=true")
+    with pytest.raises(ckport.Damaged, match="in the bytes at 'worker'"):
+        ckport.open(holding({"worker": inner[:-1000]}), format="nested=true")

@@ -1,9 +1,12 @@
-"""Checkpoints inside checkpoints: bytes values that some format opens, and putting their trees in place."""
+"""Checkpoints inside checkpoints: bytes values that some format opens, and putting their trees in place.
+
+A value that is too large for memory comes from its reader as a 0-d tensor of raw bytes, and stays in its file.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from heapq import nlargest
@@ -14,14 +17,16 @@ from ..._io.location import Location
 from ..._ir.checkpoint import Checkpoint
 from ..._ir.data import Data
 from ..._ir.errors import Bug, Error
-from ..._ir.limits import check_limit
+from ..._ir.limits import check_limit, limit
 from ..._ir.notes import Notes, argument, collecting, note
 from ..._ir.paths import Path, quote_path
+from ..._ir.tensor import Tensor
 from ..._ir.text import some
 from ..._ir.tree import Leaf
 
 #: Gives the checkpoint in a file, or None if no format knows it.
 Opener = Callable[[Location], Checkpoint | None]
+_Value = bytes | Tensor
 
 _SMALLEST = 20  # bytes that a name, a dtype, a shape and an element take in any format
 _LOOKED_AT = 1000  # values, for a mere message
@@ -38,8 +43,8 @@ class Nesting:
 
     def __init__(self, leaves: Mapping[Path, Leaf], opener: Opener) -> None:
         self._values, self._opener = _candidates(leaves), opener
-        self._known: dict[bytes, _Inner | Error | None] = {}
-        self._inflation = Inflation(_size(self._values))
+        self._known: dict[_Value, _Inner | Error | None] = {}
+        self._inflation = Inflation(sum(map(_size, set(self._values.values()))))
         self._growth = 0  # of the bytes in memory, beyond the values' own
 
     def branches(self) -> dict[Path, Checkpoint]:
@@ -48,7 +53,7 @@ class Nesting:
 
     def formats(self) -> dict[Path, str]:
         """The format of each value that is a checkpoint, for a message. It never fails, and may miss some."""
-        largest = set(nlargest(_LOOKED_AT, self._values, key=lambda path: len(self._values[path])))
+        largest = set(nlargest(_LOOKED_AT, self._values, key=lambda path: _size(self._values[path])))
         found = {}
         with suppress(Error):
             for path, value in self._values.items():
@@ -56,11 +61,15 @@ class Nesting:
                     found[path] = str(inner.checkpoint.metadata.format)
         return found
 
-    def _branches(self, values: dict[Path, bytes], depth: int) -> dict[Path, Checkpoint]:
+    def _branches(self, values: dict[Path, _Value], depth: int) -> dict[Path, Checkpoint]:
         branches, failures = {}, defaultdict(list)
         for path, value in values.items():
             inner = self._inner(value, depth + max(len(path), 1))
-            if isinstance(inner, Error):
+            if type(value) is Tensor and not isinstance(inner, _Inner):
+                if inner is not None:
+                    raise inner.within(f"in the bytes at {quote_path(path)}")
+                check_limit("header", value.nbytes, f"bytes at {quote_path(path)}, which are no checkpoint")
+            elif isinstance(inner, Error):
                 failures[reason(inner)].append(quote_path(path))
             elif inner is not None:
                 branches[path] = inner.checkpoint
@@ -70,15 +79,16 @@ class Nesting:
             note(f"The bytes at {some(paths)} stay bytes, since they do not open: {why}")
         return branches
 
-    def _inner(self, value: bytes, depth: int) -> _Inner | Error | None:
+    def _inner(self, value: _Value, depth: int) -> _Inner | Error | None:
         if value not in self._known:
             self._known[value] = self._open(value, depth)
         return self._known[value]
 
-    def _open(self, value: bytes, depth: int) -> _Inner | Error | None:
+    def _open(self, value: _Value, depth: int) -> _Inner | Error | None:
         with collecting() as notes:
             try:
-                ckpt = self._opener(as_file(Data.of(value), self._inflation))
+                content = value.data if isinstance(value, Tensor) else Data.of(value)
+                ckpt = self._opener(as_file(content, self._inflation))
             except Bug:
                 raise
             except Error as error:  # any bytes may happen to start as a format's do
@@ -88,7 +98,7 @@ class Nesting:
                 return None
             check_limit("depth", depth, "levels of nesting")
             values = _candidates(ckpt)
-            self._growth += max(_size(values) - len(value), 0)
+            self._growth += max(_in_memory(values.values()) - _size(value), 0)
             check_limit("header", self._growth, "bytes that were compressed inside other bytes")
             ckpt = grafted(ckpt, self._branches(values, depth))
         # A pickled function or configuration is of more use as its bytes, which can be written back.
@@ -130,14 +140,24 @@ def grafted(ckpt: Checkpoint, branches: Mapping[Path, Checkpoint]) -> Checkpoint
     return whole.with_metadata(attributes=attributes, partial=partial)
 
 
-def _size(values: dict[Path, bytes]) -> int:
-    return sum(map(len, set(values.values())))
+def _size(value: _Value) -> int:
+    return value.nbytes if isinstance(value, Tensor) else len(value)
 
 
-def _candidates(leaves: Mapping[Path, Leaf]) -> dict[Path, bytes]:
-    if bytes not in map(type, leaves.values()):  # which leaves a long history of numbers folded
-        return {}
-    return {path: leaf for path, leaf in leaves.items() if type(leaf) is bytes and len(leaf) >= _SMALLEST}
+def _in_memory(values: Iterable[_Value]) -> int:
+    return sum(len(value) for value in set(values) if type(value) is bytes)
+
+
+def _candidates(leaves: Mapping[Path, Leaf]) -> dict[Path, _Value]:
+    tensors = leaves.tensors if isinstance(leaves, Checkpoint) else {}
+    found: dict[Path, _Value] = {path: tensor for path, tensor in tensors.items() if _stands_for_bytes(tensor)}
+    if bytes in map(type, leaves.values()):  # otherwise a long history of numbers stays folded
+        found |= {path: leaf for path, leaf in leaves.items() if type(leaf) is bytes and len(leaf) >= _SMALLEST}
+    return found
+
+
+def _stands_for_bytes(tensor: Tensor) -> bool:
+    return not tensor.shape and tensor.dtype.startswith("void") and tensor.nbytes > limit("header")
 
 
 def reason(error: Error) -> str:

@@ -6,7 +6,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from ckport import Checkpoint, Error, Kind, Metadata, Node, Opaque, Registry, argument, check_limit, dtypes, limit, note
+from ckport import (
+    Checkpoint,
+    Error,
+    Kind,
+    Metadata,
+    Node,
+    Opaque,
+    Registry,
+    Tensor,
+    argument,
+    check_limit,
+    dtypes,
+    limit,
+    note,
+)
 from ckport.text import some
 
 from ..common.trailing_bytes import with_tail
@@ -74,12 +88,25 @@ class _TreeBuilder:
         if type(value) is Record:
             return self._unwrap(value)
         if type(value) is Payload:
-            return value.value()
+            return self._payload(value)
         if type(value) is Global:
             module, _, name = value.name.rpartition(".")
             is_dtype = module in ("numpy", "jax.numpy") and name in dtypes.STANDARD
             return Node(DTYPE, {"name": name}) if is_dtype else Opaque(value.name)
         return value.expand() if hasattr(value, "expand") else NotImplemented
+
+    def _payload(self, payload: Payload) -> str | bytes | Tensor:
+        """Bytes that are too many for a plain value may be a checkpoint, which opens from where it lies."""
+        size = payload.data.size
+        if payload.type == "text" or size <= limit("header"):
+            return payload.value()
+        if not self._options.nested:
+            raise Error(
+                f"it has more than {limit('header'):,} bytes in one plain value",
+                remedy=f"If they are a checkpoint, {argument('src_format', 'nested=true')} opens it. "
+                "Otherwise, if you trust the file, raise CKPORT_MAX_HEADER.",
+            )
+        return Tensor(f"void{8 * size}", (), payload.data)
 
     def _unwrap(self, value: Any) -> Any:
         """One record may stand for another, as a Parameter does for its tensor, and that one for the first again."""
