@@ -58,6 +58,10 @@ def unknown_label(number: int, shape: tuple[int, ...]) -> str:
     return f"TYPE{number}_{'x'.join(map(str, shape or (1,)))}"
 
 
+def is_label(part: str) -> bool:
+    return part in BLOCK_TYPES or re.fullmatch(_UNKNOWN, part) is not None
+
+
 def split_label(path: Path) -> tuple[Path, str] | None:
     """The tensor's own path and the label of its type, if the path ends in one."""
     if not path or (match := _LABELLED.fullmatch(str(path[-1]))) is None:

@@ -123,6 +123,14 @@ def test_the_type_survives_transforms(tmp_path, more):
     assert tensors_of(tmp_path / "again.gguf") == expected
 
 
+@pytest.mark.parametrize("rule", [r"\.weight$ .w", r"^(.*)\.weight$ \1.w", "weight w"])
+def test_rename_goes_by_the_name_of_a_quantized_tensor(tmp_path, rule):
+    file = write(tmp_path / "in.gguf", MIXED)
+    ckport.convert(file, tmp_path / "out.gguf", transforms=[f"rename {rule}"])
+    expected = {name.replace("weight", "w"): tensor for name, tensor in tensors_of(file).items()}
+    assert tensors_of(tmp_path / "out.gguf") == expected
+
+
 def test_a_nested_tree_with_blocks_comes_back(tmp_path):
     content = MIXED["blk.0.attn_q.weight"][0]
     ckport.save({"layers": [{"q": {"Q8_0": content}}], "step": 3}, tmp_path / "out.gguf")

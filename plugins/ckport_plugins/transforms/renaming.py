@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ckport import Checkpoint, Error, Location, Path, Transform, parse_path, path_text, quote_path
 
+from ..gguf_blocks import is_label
 from .common import listed, located, retyped
 
 _WORD = re.compile(r"""#.*|"[^"]*"(?!\S)|'[^']*'(?!\S)|\S+""")
@@ -33,6 +34,13 @@ class _Rule:
             ) from None
         return cls(compiled, new, where)
 
+    def applied(self, text: str) -> str | None:
+        """None if it does not match. GGUF's blocks go by their tensor's name, so that `weight$` finds them too."""
+        name, _, last = text.rpartition("/")
+        if name and is_label(last) and self.regex.search(name):
+            return f"{self.regex.sub(self.new, name)}/{last}"
+        return self.regex.sub(self.new, text) if self.regex.search(text) else None
+
 
 def rename(
     regex: str | None = None, new: str | None = None, *, rules: Location | None = None, optional: bool = False
@@ -55,8 +63,8 @@ def rename(
     def apply(ckpt: Checkpoint) -> Checkpoint:
         texts = {path: path_text(path) for path in ckpt}
         for rule in parsed:
-            matched = [path for path, text in texts.items() if rule.regex.search(text)]
-            changed = {path: rule.regex.sub(rule.new, texts[path]) for path in matched} or _as_shown(rule, texts)
+            changed = {path: new for path, text in texts.items() if (new := rule.applied(text)) is not None}
+            changed = changed or _as_shown(rule, texts)
             if not changed and not optional:
                 now = listed(map(parse_path, texts.values()))
                 raise Error(f"{rule.where}no path matches '{rule.regex.pattern}'", remedy=f"Paths include {now}.")
