@@ -213,6 +213,7 @@ def test_a_module_that_fx_traced_also_as_a_submodule():
 
 def quantized():
     layers = torch.nn.Conv2d(2, 3, 2), torch.nn.Conv2d(3, 3, 1, bias=False), torch.nn.Linear(2, 4)
+    layers += (torch.nn.Linear(4, 4),)
     model = torch.nn.Sequential(quantization.QuantStub(), *layers, quantization.DeQuantStub()).eval()
     model.qconfig = quantization.get_default_qconfig(torch.backends.quantized.engine)
     observed = quantization.prepare(model)
@@ -227,13 +228,19 @@ def test_a_quantized_module_is_its_state_dict():
     assert bits(ckport.load("module.pt")["1.weight"]["int_repr"]) == bits(model[1].weight().int_repr().numpy())
 
 
+def test_quantized_recurrent_layers_are_their_state_dict():
+    model = torch.nn.ModuleList([torch.nn.LSTM(2, 2), torch.nn.LSTMCell(2, 2), torch.nn.GRUCell(2, 2)])
+    torch.save(model := quantization.quantize_dynamic(model), "module.pt")
+    torch.save(model.state_dict(), "state.pt")
+    assert not ckport.diff("module.pt", "state.pt")
+
+
 @pytest.mark.parametrize("how", ["script", "trace"])
 def test_a_quantized_script_has_the_names_of_the_module_that_it_came_from(how):
     model = quantized()
     torch.save(model.state_dict(), "state.pt")
     (torch.jit.script(model) if how == "script" else torch.jit.trace(model, torch.ones(1, 2, 3, 3))).save("script.pt")
-    in_code = ["drop 3.scale 3.zero_point"] if how == "trace" else []
-    with ckport.open("script.pt") as found, ckport.open("state.pt", transforms=in_code) as wanted:
+    with ckport.open("script.pt") as found, ckport.open("state.pt") as wanted:
         assert {path: bits(tensor.numpy()) for path, tensor in found.tensors.items()} == {
             path: bits(tensor.numpy()) for path, tensor in wanted.tensors.items()
         }

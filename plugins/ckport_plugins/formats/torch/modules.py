@@ -18,6 +18,10 @@ _TRACED = "torch.fx.graph_module."
 _SCRIPTED_PACKED = tuple(
     f"__torch__.torch.classes.quantized.{layer}PackedParamsBase" for layer in ("Linear", "Embedding")
 )
+_TRACED_LINEAR = re.compile(
+    r"ops\.quantized\.linear(_relu|_leaky_relu|_tanh)?\(.{1,500}?, _packed_params\w*, "
+    r"(?P<scale>\d+\.?\d*(e[-+]\d+)?), (?P<zero_point>-?\d{1,9})[,)]"
+)
 _LARGEST_FLOAT32 = 3.4e38
 #: Gives a module's own state and its submodules, by name.
 Parts = Callable[[Record], tuple[dict[str, Any], dict[str, Any]]]
@@ -58,9 +62,9 @@ def _present(state: dict[str, Any]) -> dict[str, Any]:
 
 def _quantized_state(module: Record, fields: dict[Any, Any], children: dict[Any, Any]) -> dict[str, Any]:
     """What torch's quantized layers keep in plain attributes, and add to their `state_dict()` by hand."""
-    state = {name: _unpacked(value) for name, value in fields.items() if _is_packed(value)}
+    state = {name: value for name, value in fields.items() if _is_packed(value)}
     if state and module.name.endswith("PackedParams"):
-        return {"dtype": fields.get("dtype"), **state}
+        return {"dtype": fields.get("dtype"), **{name: _unpacked(value) for name, value in state.items()}}
     if "_packed_params" in children or module.name.endswith(".QFunctional"):
         state |= _output_scale(fields.get("scale"), fields.get("zero_point"))
     return state
@@ -110,10 +114,21 @@ def script_state_dict(root: Record, code: Callable[[str], str]) -> Node:
             names = re.findall(r'"([^"]*)"', declared[1] + declared[2])
         else:  # before 1.6, buffers are not listed
             names = [key for key, value in fields.items() if _is_tensor(value)]
+        if "scale" not in fields and "_packed_params" in children:
+            fields = fields | _traced_output_scale(code(file), name)
+        elif "scale" not in fields and name == "QFunctional":
+            note("A trace has the scales of quantized sums and products only in its code, which was not read.")
         own = {key: fields.get(key) for key in names} | _quantized_state(module, fields, children)
         return _present(own), children
 
     return _state_dict(root, parts)
+
+
+def _traced_output_scale(code: str, name: str) -> dict[str, Any]:
+    """Tracing gives each linear layer a class of its own, whose code has these two as literals."""
+    body = code.partition(f"class {name}(Module):\n")[2].partition("\nclass ")[0]
+    call = _TRACED_LINEAR.search(body)
+    return {"scale": float(call["scale"]), "zero_point": int(call["zero_point"])} if call else {}
 
 
 def _state_dict(root: Record, parts: Parts) -> Node:
