@@ -126,15 +126,33 @@ def test_the_template_orders_what_is_written():
 def test_where_a_dict_may_have_been_a_class_the_order_is_said():
     tree = {"z": floats(2, seed=1), "a": floats(2, seed=2)}
     np.savez("in.npz", **tree)
-    Path("in.pkl").write_bytes(pickle.dumps(tree))
     assert any("order=sorted" in note for note in ckport.convert("in.npz", "stored.eqx").notes)
     assert leaves(eqx.tree_deserialise_leaves("stored.eqx", list(tree.values()))) == leaves(list(tree.values()))
-    for source, options in (("in.npz", "order=sorted"), ("in.pkl", None)):
-        ckport.convert(source, "sorted.eqx", dst_format=options and f"equinox {options}", overwrite=True)
-        assert leaves(eqx.tree_deserialise_leaves("sorted.eqx", tree)) == leaves(tree)
-    assert leaves(ckport.load("sorted.eqx", like="in.pkl")) == leaves(tree)
+    ckport.convert("in.npz", "sorted.eqx", dst_format="equinox order=sorted")
+    assert leaves(eqx.tree_deserialise_leaves("sorted.eqx", tree)) == leaves(tree)
     with pytest.warns(ckport.Note, match="also fit"):
         ckport.load("sorted.eqx", like="in.npz")
+
+
+class Attention(eqx.Module):
+    query: jax.Array
+    key: jax.Array
+
+    def __init__(self):
+        self.key, self.query = jnp.asarray(floats(2, seed=1)), jnp.asarray(floats(2, seed=2))
+
+
+def test_a_pickle_does_not_prove_the_order_of_the_fields():
+    eqx.tree_serialise_leaves("model.eqx", model := Attention())
+    ckport.save(model, "plain.pkl")  # as a dict
+    Path("object.pkl").write_bytes(pickle.dumps(model))  # with the key first
+    with pytest.warns(ckport.Note, match="also fit"):
+        assert bits(ckport.load("model.eqx", like="plain.pkl")["query"]) == bits(model.query)
+    with pytest.warns(ckport.Note, match="also fit"):
+        ckport.load("model.eqx", like="object.pkl")
+    ckport.convert("plain.pkl", "out.eqx")
+    assert eqx.tree_equal(eqx.tree_deserialise_leaves("out.eqx", model), model)
+    assert any("stored order" in note for note in ckport.convert("object.pkl", "other.eqx").notes)
 
 
 def test_an_order_that_safetensors_made_is_never_taken_in_silence():

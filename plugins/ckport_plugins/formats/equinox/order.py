@@ -2,6 +2,7 @@
 
 It is JAX's: the fields of a class as they are declared, and the keys of a dict sorted, but for an OrderedDict's. Most
 formats keep a class as a dict, or under flat names. There, only the stored order can still be that of the fields.
+A pickled object has its fields in the order in which they were set, and its static ones too.
 """
 
 from collections.abc import Iterator, Sequence
@@ -24,7 +25,7 @@ def paths_to_write(ckpt: Checkpoint, template: Checkpoint | None, order: Order |
     if order is None and _is_in_doubt(model):
         note(
             "The leaves are in the stored order, which must be that of the model's fields. "
-            f"{argument('like')} with a checkpoint that ckport.save made of the model settles that. If the model is "
+            f"{argument('like')} with a .safetensors that ckport.save made of the model settles that. If the model is "
             f"made of dicts, whose keys JAX sorts, pass {argument('dst_format', 'equinox order=sorted')}."
         )
     return list(dict.fromkeys([*(path for path in paths if path in ckpt), *ckpt]))
@@ -42,8 +43,8 @@ def paths_to_read(shapes: Sequence[Shape], template: Checkpoint) -> list[Path]:
             continue
         if _is_in_doubt(template) and len(set(shapes)) < len(shapes):
             note(
-                "The template does not record the model's classes, and leaves of one shape also fit it in another "
-                "order. The live model, or a checkpoint that ckport.save made of it, settles their names."
+                "The template does not record the order of the model's fields, and leaves of one shape also fit it in "
+                "another. The live model, or a .safetensors that ckport.save made of it, settles their names."
             )
         if len(fitting[0]) < len(whole[0]):
             note("The file has only the model's arrays, so its Python numbers are the template's.")
@@ -53,13 +54,14 @@ def paths_to_read(shapes: Sequence[Shape], template: Checkpoint) -> list[Path]:
 
 def _likely_order(ckpt: Checkpoint) -> Order:
     """Whether the tree's dicts are surely dicts: it is live, or from a file that would have told a class from one."""
-    keeps_classes = ckpt.metadata.format in (None, "pickle") or any(k.base == "object" for k in ckpt.kinds.values())
+    keeps_classes = ckpt.metadata.format is None or any(k.base == "object" for k in ckpt.kinds.values())
     return "sorted" if keeps_classes else "stored"
 
 
 def _is_in_doubt(ckpt: Checkpoint) -> bool:
-    """Whether it has names whose order may be the file's own, as in safetensors, which sorts them."""
-    return _likely_order(ckpt) == "stored" and any(type(key) is str for path in ckpt.tensors for key in path)
+    """Whether it has names whose order may be the file's own, as in safetensors, which sorts them, or in a pickle."""
+    is_as_stored = _likely_order(ckpt) == "stored" or ckpt.metadata.format == "pickle"
+    return is_as_stored and any(type(key) is str for path in ckpt.tensors for key in path)
 
 
 def _paths(ckpt: Checkpoint, order: Order) -> list[Path]:
@@ -95,5 +97,6 @@ def _misfit(shapes: Sequence[Shape], paths: list[Path], template: Checkpoint) ->
     by_position = argument("src_format", "equinox like=false")
     return Error(
         f"its leaves cannot be named after {template.metadata.source or 'the template'}: {', and '.join(faults)}",
-        remedy=f"Give a template of the model that was saved, or pass {by_position} to open them by position.",
+        remedy="The template must be the model that was saved: live, or as a .safetensors that ckport.save made of it. "
+        f"Or pass {by_position} to open them by position.",
     )
