@@ -21,6 +21,8 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 STARTS = [
     ("download", b"\x1c\0\0\0TFL3", "TFLite"),
     ("model.pte", b"\x1c\0\0\0ET12", "ExecuTorch"),
+    ("model.ff", b"(\0\0\0PTMF", "PyTorch Mobile"),
+    ("graph.pbtxt", b'node {\n  name: "x"\n', "TensorFlow graph in text form"),
     ("model.ort", b"\x14\0\0\0ORTM", "ONNX Runtime"),
     ("net.caffemodel", b"\n\x05LeNet\xa2\x06\x10\n\x04conv\x12\x0bConvolution", "Caffe"),
     ("download", struct.pack("<3i3si", 4, 1, 3, b"V 1", 13) + b"nn.Sequential", "Torch7"),

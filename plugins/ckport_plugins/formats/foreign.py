@@ -55,6 +55,12 @@ _XGBOOST = ("an XGBoost model", _TREES)
 _FORMATS = [
     _Foreign(*_TFLITE, rb".{4}TFL3"),
     _Foreign("an ExecuTorch program", _ORIGINAL, rb".{4}ET\d\d"),
+    _Foreign("a PyTorch Mobile flatbuffer", _ORIGINAL, rb".{4}PTMF"),
+    _Foreign(
+        "a TensorFlow graph in text form",
+        "If it is frozen, save it with tf.io.write_graph and as_text=False. Otherwise its weights are in a checkpoint.",
+        rb'node \{\s+name: "',
+    ),
     _Foreign("an ONNX Runtime (ORT) model", "Name the .onnx file that it was made from.", rb".{4}ORTM"),
     _Foreign("a MATLAB 7.3 MAT-file", _via("mat73.loadmat or h5py"), rb"MATLAB 7\.3 MAT-file"),
     _Foreign("a MATLAB MAT-file", _via("scipy.io.loadmat"), rb"MATLAB \d\.\d MAT-file"),
