@@ -88,7 +88,7 @@ def test_a_quantized_layer_and_an_optimizer_keep_their_indices(tmp_path):
 
 class Affine(layers.Layer):
     def build(self, shape):
-        self.w, self.b = self.add_weight((3, 3), name="w"), self.add_weight((3,), name="b")
+        self.b, self.w = self.add_weight((3,), name="b"), self.add_weight((3, 3), name="w")
 
     def call(self, x):
         return x @ self.w + self.b
@@ -97,20 +97,22 @@ class Affine(layers.Layer):
 class Subclassed(keras.Model):
     def __init__(self):
         super().__init__()
-        self.a, self.b = layers.Dense(3, name="dense_7"), Affine(name="mine")
+        self.a, self.b = layers.Dense(3, name="fc"), Affine(name="mine")
         self.blocks = [layers.Dense(3, name="twin"), layers.Dense(3, use_bias=False, name="twin")]
-        self.c = layers.Dense(3, use_bias=False, name="embedding")
+        self.c, self.d = layers.Dense(3, use_bias=False, name="head"), layers.BatchNormalization(name="bn")
+        self.e = layers.Embedding(2, 3, name="embedding_4")
 
     def call(self, x):
-        return self.c(self.blocks[1](self.blocks[0](self.b(self.a(x)))))
+        return self.d(self.c(self.blocks[1](self.blocks[0](self.b(self.a(x)))))) + self.e(x[:, 0] * 0)
 
 
-def test_a_subclassed_model_has_indices_where_the_class_is_unknown(tmp_path):
+def test_the_layers_in_a_subclassed_models_attributes_are_told_by_their_shapes(tmp_path):
     (model := Subclassed())(floats(1, 3))
-    found = named(saved(randomized(model, 0), tmp_path / "model.weights.h5"))
-    names = ["dense_7/kernel", "dense_7/bias", "mine/0", "mine/1", "twin/kernel", "twin/bias", "twin#2/kernel"]
-    variables = [variable for layer in (model.a, model.b, *model.blocks, model.c) for variable in layer.weights]
-    assert found == dict(zip([*names, "embedding/0"], (bits(each.numpy()) for each in variables), strict=True))
+    with pytest.warns(ckport.Note, match="does not give the classes of fc, bn, embedding_4"):
+        found = named(saved(randomized(model, 0), tmp_path / "model.weights.h5"))
+    names = ["fc/kernel", "fc/bias", "mine/0", "mine/1", "twin/kernel", "twin/bias", "twin#2/kernel", "head/0"]
+    names += ["bn/gamma", "bn/beta", "bn/moving_mean", "bn/moving_variance", "embedding_4/embeddings"]
+    assert found == dict(zip(names, (bits(each.numpy()) for each in model.weights), strict=True))
 
 
 def test_keras_2_has_no_doubled_scopes():

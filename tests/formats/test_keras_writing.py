@@ -143,3 +143,16 @@ def test_a_dataset_of_records_does_not_stop_the_weights(tmp_path):
     assert "'log/table'" in ckport.convert(tmp_path / "in.h5", tmp_path / "out.h5").losses[0]
     with h5py.File(tmp_path / "out.h5") as file:
         assert bits(file["dense/w"][()]) == bits(floats(2))
+
+
+def test_the_advice_for_a_compiled_template_works(tmp_path):
+    model = randomized(keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, name="fc")]), 0)
+    model.compile("adam", "mse")
+    model.save_weights(compiled := tmp_path / "compiled.weights.h5")
+    np.savez(source := tmp_path / "in.npz", **{"fc/kernel": floats(3, 2), "fc/bias": floats(2)})
+    with pytest.raises(ckport.Error, match="convert the template with 'drop optimizer'"):
+        ckport.convert(source, out := tmp_path / "out.weights.h5", like=compiled)
+    ckport.convert(compiled, template := tmp_path / "template.weights.h5", transforms=["drop optimizer"])
+    ckport.convert(source, out, like=template)
+    model.load_weights(out)
+    assert bits(model.layers[0].kernel.numpy()) == bits(floats(3, 2))

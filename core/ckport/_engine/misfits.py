@@ -46,7 +46,7 @@ class Misfits:
             *_wrong("wrong dtype", self.wrong_dtype),
         ]
         subject = wanted.metadata.source or "the template"
-        return Error(f"it does not fit {subject}: {counts}", details, remedy=self._remedy(registry))
+        return Error(f"it does not fit {subject}: {counts}", details, remedy=self._remedy(ckpt, registry))
 
     def _pairs(self, registry: Registry) -> list[tuple[Path, Path]]:
         """Unexpected and missing tensors that belong together, according to the first matcher that finds any."""
@@ -58,7 +58,7 @@ class Misfits:
                 return pairs
         return []
 
-    def _remedy(self, registry: Registry) -> str:
+    def _remedy(self, ckpt: Checkpoint, registry: Registry) -> str:
         missing, unexpected = ({untyped(path) for path, _ in each} for each in (self.missing, self.unexpected))
         for sep in "./":
             for flat, nested, transform in ((unexpected, missing, "split"), (missing, unexpected, "join")):
@@ -73,7 +73,15 @@ class Misfits:
         }
         can_draft = missing and unexpected and "map" in registry.commands
         drafting = " `ckport map SRC TEMPLATE` drafts a map between the two." if can_draft else ""
-        return f"Transforms that may help: {', '.join(name for name, needed in remedies.items() if needed)}.{drafting}"
+        helpful = ", ".join(name for name, needed in remedies.items() if needed)
+        return f"Transforms that may help: {helpful}.{drafting}{self._smaller_template(ckpt)}"
+
+    def _smaller_template(self, ckpt: Checkpoint) -> str:
+        """Advice for when one whole part of the template is missing, such as a trained model's optimizer."""
+        parts = {path[:1] for path, _ in self.missing if len(path) > 1}
+        if self.unexpected or len(parts) != 1 or untyped(part := parts.pop()) in {untyped(path[:1]) for path in ckpt}:
+            return ""
+        return f" If {quote_path(part)} is not wanted, convert the template with 'drop {path_text(part)}' and use that."
 
 
 def _strays(

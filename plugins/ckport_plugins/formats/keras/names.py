@@ -11,12 +11,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckport import check_limit
+from ckport import check_limit, note
+from ckport.text import some
 
 from ..common.json_file import parse_json
 from .files import Saved
 from .legacy import OPTIMIZER, TOP_LEVEL, owner
-from .variables import SUBLAYERS, variable_names
+from .variables import SUBLAYERS, likely_kind, variable_names
 
 _LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")  # the second is Keras 2.13's
 
@@ -69,6 +70,7 @@ class _Layer:
 class _Naming:
     def __init__(self, saved: Saved) -> None:
         self._saved = saved
+        self._guessed: list[str] = []  # the layers whose class the file does not give
         self._members: defaultdict[str, dict[str, None]] = defaultdict(dict)  # of each group that has weights
         for name in saved.datasets:
             group = ""
@@ -81,7 +83,12 @@ class _Naming:
         if (text := self._saved.config) is not None:
             check_limit("header", text.size, "bytes in config.json")
             model = parse_json(text.read(), "config.json")
-        return self._names(_Layer("", config=model["config"] if _is_serialized(model) else {}), "")
+        yield from self._names(_Layer("", config=model["config"] if _is_serialized(model) else {}), "")
+        if self._guessed:
+            note(
+                f"The file does not give the classes of {some(self._guessed)}, so their variables have the names "
+                "that Keras's own layers give to those shapes."
+            )
 
     def _names(self, layer: _Layer, scope: str) -> Iterator[tuple[str, str]]:
         own = self._variables(layer) if layer.group else {}  # the model's own stay under `vars`
@@ -98,9 +105,11 @@ class _Naming:
         if keys != [str(index) for index in range(len(keys))]:  # a layer may choose keys of its own
             return {group + key: key for key in keys}
         variables = [self._saved.datasets.get(group + key) for key in keys]
-        # An unnamed layer is called after its class. That is evidence only together with several fitting variables.
-        kind = layer.kind or (_without_number(layer.name) if len(keys) > 1 and self._stated_name(layer.group) else None)
-        names = variable_names(kind, layer.config, variables)
+        names = variable_names(layer.kind, layer.config, variables)
+        if layer.kind is None and list(self._members[layer.group]) == ["vars"]:
+            names = variable_names(likely_kind(_without_number(layer.name), variables), {}, variables)
+            if names != keys:
+                self._guessed.append(layer.name)
         return {group + key: name for key, name in zip(keys, names, strict=True)}
 
     def _sublayers(self, parent: _Layer) -> Iterator[_Layer]:

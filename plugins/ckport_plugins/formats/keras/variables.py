@@ -41,6 +41,20 @@ SUBLAYERS: dict[str, Mapping[str, str]] = {
 }
 
 
+def likely_kind(name: str, variables: Sequence[Any]) -> str | None:
+    """For a layer in a subclassed model's attribute, whose class is not saved. An unnamed one is called after it."""
+    if name in _VARIABLES:
+        return name
+    match [each.shape if isinstance(each, Tensor) else None for each in variables]:
+        case [(*_, inputs, outputs), (size,)] if size in (outputs, inputs, inputs * outputs):
+            return "dense"  # convolutions have the same names; the transposed and depthwise ones have those sizes
+        case [(_,) as first, second] if first == second:
+            return "layer_normalization"
+        case [(_,) as first, *others] if others == [first] * 3:
+            return "batch_normalization"
+    return None
+
+
 def variable_names(kind: str | None, config: Mapping[str, Any], variables: Sequence[Any]) -> list[str]:
     """A variable keeps its index unless all the sets of variables that fit the layer agree on its name."""
     possible = _VARIABLES.get(kind or "", ())
