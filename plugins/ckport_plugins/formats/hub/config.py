@@ -26,6 +26,7 @@ _SCALE = re.compile(r"(weight|input|[kv])_scale|scales$|absmax|quant")
 
 _LAYER = re.compile(r"(?:layers?|blocks?|\bh)[._/](\d+)(?=[._/]|$)")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|word_embeddings|wte|shared|embed_in|tok_embeddings)\.weight$")
+_POSITIONS = re.compile(r"pos|wpe|\bpe\b", re.IGNORECASE)
 _NORM = re.compile(r"norm|(^|[._])ln", re.IGNORECASE)
 _HALVES = {"encoder_layers": "encoder.", "decoder_layers": "decoder."}
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", *_HALVES)
@@ -160,17 +161,24 @@ def _changed_sizes(config: Config, tensors: Tensors, before: Tensors) -> Iterato
     )
     # An encoder and a decoder may have been equally deep, and the setting that is left then counts the other.
     lost_depths = {depth for depth in Counter(_stack_depths(before)) - depths if counts[depth] > depths[depth]}
-    resized: dict[int, str] = {}  # a tensor that has lost each size
+    resized: defaultdict[int, list[str]] = defaultdict(list)  # the tensors that have lost each size
     for name, tensor in tensors.items():
         if name in before:
-            resized |= dict.fromkeys(set(before[name].shape) - set(tensor.shape), name)
+            for size in set(before[name].shape) - set(tensor.shape):
+                resized[size].append(name)
     for section, key, value in config.settings():
         if type(value) is not int:
             continue
         if value in lost_depths and _LAYER_COUNT_KEY.fullmatch(key):
             yield f"{section}{key} is {value}, but a stack of that many layers has been changed"
-        if value in resized and _SIZE_KEY.fullmatch(key):
-            yield f"{section}{key} is {value}, but '{resized[value]}' is now {tensors[resized[value]]}"
+        if names := [name for name in resized[value] if _may_be_size_of(key, name)]:
+            yield f"{section}{key} is {value}, but '{names[-1]}' is now {tensors[names[-1]]}"
+
+
+def _may_be_size_of(key: str, tensor_name: str) -> bool:
+    """The longest sequence is often as large as the vocabulary or the MLP, by chance."""
+    is_about_positions = "position" in key
+    return bool(_SIZE_KEY.fullmatch(key) and (not is_about_positions or _POSITIONS.search(tensor_name)))
 
 
 def _stack_depths(tensors: Tensors) -> list[int]:
