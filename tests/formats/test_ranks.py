@@ -381,3 +381,8 @@ def test_the_commands_of_the_docs(cli):
         assert cli(*words).status == 0
     assert ckport.open("model/model.safetensors")["up.weight",].shape == (11, 7)
     assert not ckport.diff("checkpoint", "deepspeed_run")
+
+
+def test_the_numbers_that_zero_3_gives_its_buffers_are_no_loss(tmp_path):
+    [loss] = ckport.convert(CORPUS / "ranks/zero3/checkpoint", tmp_path / "out.safetensors").losses
+    assert "optimizer's state" in loss

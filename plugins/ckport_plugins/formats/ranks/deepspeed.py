@@ -179,5 +179,5 @@ class _Step:
     def _note_losses(self, model: Any) -> None:
         rest = [key for key, value in children(model).items() if value and not _USED.fullmatch(str(key))]
         rest += [name for name in self._names if name.endswith(".pt") and not _is_rank_file(name)]
-        also = f", and so were {some(rest, 8)}" if rest else ""
+        also = f", along with {some(rest, 8)}" if rest else ""
         note(f"The optimizer's state in {self._directory}, such as Adam's moments, was left out{also}.", loss=True)

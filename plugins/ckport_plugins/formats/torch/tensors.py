@@ -77,7 +77,9 @@ def build_parameter(record: Record) -> Any:
 
 
 def _without(attributes: Any, tensor: Any) -> Any:
-    if attributes:
+    # DeepSpeed numbers its buffers for its own use while it runs.
+    is_bookkeeping = isinstance(attributes, dict) and list(attributes) == ["ds_id"]
+    if attributes and not is_bookkeeping:
         note("Python attributes that were set on tensors were left out.", loss=True)
     return tensor
 
