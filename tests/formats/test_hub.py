@@ -151,6 +151,23 @@ def test_after_a_transform_further_weights_are_a_loss_and_exports_stay_behind():
     assert snapshot("new").keys() == {"model.safetensors", "2_Dense/model.safetensors"}
 
 
+@pytest.mark.parametrize("dst", ["new/", "new.safetensors"])
+def test_a_trainers_state_stays_behind_on_request_and_is_then_no_loss(dst):
+    state = ["optimizer.pt", "rng_state_1.pth", "trainer_state.json", "training_args.bin", "global_step5/zero_pp.pt"]
+    kept = ["model.safetensors", "tokenizer.json", "scheduler/scheduler_config.json"]
+    put("hf", *state, *kept)
+    assert "training_state=false" in str(convert("hf", "all/", "safetensors", "cast bf16").losses)
+    convert("hf", dst, "training_state=false", "cast bf16", strict=True)
+    assert not os.path.isdir(dst) or snapshot(dst).keys() == set(kept)
+
+
+@pytest.mark.parametrize("spec", ["pad 60 *embed_tokens* lm_head*", "slice :40 *embed_tokens* lm_head*"])
+def test_a_context_as_long_as_the_vocabulary_does_not_contradict_a_new_vocabulary(spec):
+    tiny_llama(max_position_embeddings=50).save_pretrained("hf")
+    convert("hf", "new/", "safetensors", spec, strict=True)
+    assert AutoModelForCausalLM.from_pretrained("new").config.max_position_embeddings == 50
+
+
 def test_ties_that_the_record_restores_are_no_change():
     tied = floats(3)
     ckport.save({"a": tied, "b": tied}, "hf/", format="safetensors")
@@ -162,7 +179,7 @@ def test_ties_that_the_record_restores_are_no_change():
 @pytest.mark.parametrize("further", FURTHER)
 def test_weights_that_are_left_behind_are_a_loss(further, dst):
     put("hf", "model.safetensors", further, *PLAIN, *EXPORTS, *COPIES, *NEVER)
-    with pytest.raises(Error, match=f"no loss.*directory: {further}\\.$"):
+    with pytest.raises(Error, match=f"no loss.*was read, not {further}\\.$"):
         ckport.convert("hf", dst, strict=True, dry_run=True)
     os.remove(f"hf/{further}")
     assert ckport.convert("hf", dst, strict=True).verified

@@ -55,6 +55,7 @@ class Safetensors(Hub):
     """A safetensors file, or a Hugging Face directory of them.
 
     shard=SIZE writes shards and an index. ties=once stores tied weights under one name, as save_model does.
+    training_state=false leaves a Trainer's optimizer, scheduler and random state out of a directory.
 
     Example: ckport convert pytorch_model/ model/ --to 'safetensors shard=5GB'
     """

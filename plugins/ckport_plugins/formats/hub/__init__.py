@@ -80,8 +80,11 @@ class Hub(Format):
         step: float | None = None,
         *,
         shard: Size | None = None,
+        training_state: bool = True,
     ) -> Checkpoint:
-        return planning.prepare(ckpt, target, self.suffix, context, is_step=step is not None, shard=shard)
+        return planning.prepare(
+            ckpt, target, self.suffix, context, is_step=step is not None, shard=shard, training_state=training_state
+        )
 
     def write(self, ckpt: Checkpoint, target: Location, *, shard: Size | None = None) -> Location:
         """Write one file or the layout, as `prepare` has decided. Returns the file that commits the others."""

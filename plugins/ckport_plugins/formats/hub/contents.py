@@ -20,6 +20,12 @@ _WEIGHTS = re.compile(
 _NO_WEIGHTS = re.compile(r"(training_args|rng_state|random_states|scheduler|scaler|sampler|tokenizer|vocab)([._-].*)?")
 # Taking these for files on sight saves a request each on a remote store.
 _NO_DIRECTORY = re.compile(r".*\.(json|jsonl|txt|md|py|ya?ml|csv|log|png|jpe?g|wav)|events\.out\..*")
+# What the Trainer and Accelerate save in order to resume, also through DeepSpeed and FSDP.
+_TRAINING_STATE = re.compile(
+    r"(optimizer|scheduler|scaler|sampler|rng_state|random_states)(_\d+)?\.(pt|pth|bin|pkl)|training_args\.bin"
+    r"|trainer_state\.json|latest|zero_to_fp32\.py|pytorch_model_fsdp(_\d+)?\.bin"
+    r"|(global_step\d+|optimizer_\d+|pytorch_model_fsdp_\d+)/.*"
+)
 _TOOLS = {".git", ".hg", ".svn", ".cache", ".huggingface", ".ipynb_checkpoints", ".venv", "__pycache__"}
 _STEP = re.compile(r"(tmp-)?(checkpoint|ckpt|step|epoch)[-_]?\d+(\.\w+)?")
 _PRECISION = re.compile(r"(b?f|fp|b?float|int)\d+|half", re.IGNORECASE)
@@ -49,6 +55,10 @@ def holds_weights(file: str) -> bool:
     """Going by its name."""
     name = whole_name(file.rpartition("/")[2])
     return has_weights_suffix(name) and not _NO_WEIGHTS.fullmatch(name)
+
+
+def is_training_state(file: str) -> bool:
+    return _TRAINING_STATE.fullmatch(file) is not None
 
 
 def subdirectories(names: Iterable[str]) -> list[str]:

@@ -3,10 +3,10 @@
 import dataclasses
 from contextlib import suppress
 
-from ckport import Checkpoint, Context, Data, Error, Location, note
+from ckport import Checkpoint, Context, Data, Error, Location, argument, note
 
 from . import pipelines, shards
-from .contents import TEXT, Contents, has_weights_suffix, holds_weights, survey
+from .contents import TEXT, Contents, has_weights_suffix, holds_weights, is_training_state, survey
 from .destination import followed, note_rivals, settle_config
 from .names import ADAPTER, BIN, Name, listed, suffix_of, weights_among
 from .reading import Companions, Origin
@@ -27,7 +27,14 @@ class Plan(dict[str, Data]):
 
 
 def prepare(
-    ckpt: Checkpoint, target: Location, suffix: str, context: Context, *, is_step: bool, shard: int | None
+    ckpt: Checkpoint,
+    target: Location,
+    suffix: str,
+    context: Context,
+    *,
+    is_step: bool,
+    shard: int | None,
+    training_state: bool,
 ) -> Checkpoint:
     origin = _origin(ckpt, context)
     contents = Contents()
@@ -38,6 +45,8 @@ def prepare(
     plan = Plan(ckpt.metadata.companions)
     plan.weights, plan.new_files = {}, {}
     has_several_files = bool(shard or plan or contents.plain or contents.weights)
+    if not training_state:
+        _leave_training_state(plan, contents)
     is_file_name = has_weights_suffix(target.name) or target.name.lower().endswith(_FILE_SUFFIXES)
     if target.wants_directory or (has_several_files and (is_step or not is_file_name)):
         if origin is not None and origin.is_pipeline:
@@ -103,6 +112,13 @@ def _components(ckpt: Checkpoint, origin: Origin, suffix: str) -> dict[str, Weig
     return found
 
 
+def _leave_training_state(plan: Plan, contents: Contents) -> None:
+    for name in list(filter(is_training_state, plan)):
+        del plan[name]
+    contents.plain = [name for name in contents.plain if not is_training_state(name)]
+    contents.weights = [name for name in contents.weights if not is_training_state(name)]
+
+
 def _take_along(plan: Plan, origin: Origin, contents: Contents) -> None:
     """Add the source's other files to the companions, and say what stays behind or is out of date."""
     source = origin.directory
@@ -114,7 +130,10 @@ def _take_along(plan: Plan, origin: Origin, contents: Contents) -> None:
     if origin.is_whole:
         origin.note_further_weights(origin.further_weights, loss=False)
     if is_changed and contents.weights:
-        note(f"The transforms did not reach the weights in {listed(contents.weights)}, which go along.", loss=True)
+        stale = f"The transforms were not applied to {listed(contents.weights)}, which went along unchanged."
+        if any(map(is_training_state, contents.weights)):
+            stale += f" {argument('dst_format', 'training_state=false')} leaves out what only resuming needs."
+        note(stale, loss=True)
     if copies := contents.copies + (contents.exports if is_changed else []):
         note(f"The other copies of the model in {source} were neither converted nor copied: {listed(copies)}.")
     if contents.steps:

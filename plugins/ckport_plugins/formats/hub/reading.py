@@ -53,11 +53,7 @@ class Origin:
     def note_further_weights(self, files: list[str], *, loss: bool) -> None:
         """A reader cannot know the destination, so it notes a loss, which a writer that carries the files withdraws."""
         if files:
-            note(
-                f"{self.directory} has further weights, which are not among its tensors "
-                f"and go along only to a Hugging Face directory: {listed(files)}.",
-                loss=loss,
-            )
+            note(f"Only the model in {self.directory} was read, not {listed(files)}.", loss=loss)
 
 
 class Companions(dict[str, Data]):

@@ -55,6 +55,7 @@ class Torch(Hub):
 
     A whole module opens as its state_dict(); constants=true adds a script's or a program's constants. Sparse and
     quantized tensors open as their components. The result loads with weights_only=True. shard=SIZE writes shards.
+    training_state=false leaves a Trainer's optimizer, scheduler and random state out of a directory.
 
     Example: ckport convert epoch=1-step=4.ckpt model.safetensors -t 'subtree state_dict'
     """
