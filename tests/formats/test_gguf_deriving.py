@@ -110,3 +110,14 @@ def test_an_unknown_way_to_split_text_is_not_guessed(tmp_path):
     tokenizer.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     metadata, notes = converted(tmp_path, transformers.Qwen2Config(**SIZES), tokenizer)
     assert "splits text in another way" in notes and "tokenizer.ggml.model" not in metadata
+
+
+def test_files_that_were_edited_by_hand_give_their_metadata(tmp_path):
+    converted(tmp_path, transformers.Qwen2Config(**SIZES), byte_level())
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace("{", '{"max_position_embeddings": 7,', 1))
+    (tmp_path / "chat_template.jinja").write_text("{{ é }}", encoding="utf-8-sig")
+    ckport.convert(tmp_path, tmp_path / "again.gguf")
+    metadata = {key: value for key, (_, value) in metadata_of(tmp_path / "again.gguf").items()}
+    assert metadata["qwen2.context_length"] == transformers.AutoConfig.from_pretrained(tmp_path).max_position_embeddings
+    assert metadata["tokenizer.chat_template"] == "{{ é }}"

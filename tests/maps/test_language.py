@@ -339,3 +339,8 @@ def test_a_needed_tensor_is_missed_in_the_source_and_in_the_result(names, settin
 def test_optional_needs_may_all_be_lacking():
     w, b = normal(2), normal(3)
     assert_both_ways(NEEDY, {"block.0.w": w, "block.0.b": b}, {"block/0/w": w, "block/0/b": b}, "layers=1")
+
+
+def test_a_name_that_is_not_utf8_is_refused_and_not_garbled():
+    message = refusal("w = café".encode("cp1252"), {"w": normal(2)})
+    assert "line 1" in message and "UTF-8" in message

@@ -203,3 +203,10 @@ def test_the_language_model_beside_a_vision_tower_of_equal_depth():
     model.resize_token_embeddings(64, mean_resizing=False)
     model.lm_head.weight.data[50:] = model.get_input_embeddings().weight.data[50:] = 0
     assert_loads_as("out", model)
+
+
+def test_layers_are_kept_where_a_nested_config_is_null():
+    model = tiny_llama()
+    model.config.text_config = None
+    operate(model, "keep-layers 0")
+    assert (config()["num_hidden_layers"], config()["text_config"]) == (1, None)

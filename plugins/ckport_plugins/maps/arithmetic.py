@@ -8,18 +8,17 @@ from __future__ import annotations
 
 import math
 import threading
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 from ckport import Error, Tensor, dtypes, note
 
+from ..model_config import MODEL_DTYPES, main_dtype
 from .fitting import Fit
 from .language.statements import Rule
 
 Step = tuple[str, float]  # "times" or "plus", and the number
 
-_USUAL_FLOATS = ("bfloat16", "float16", "float32", "float64")
 _counting = threading.Lock()
 
 
@@ -29,10 +28,7 @@ class Arithmetic:
     def __init__(self, fit: Fit) -> None:
         self._values = fit.values
         self._calculations: dict[tuple[object, str], _Calculation] = {}
-        elements: Counter[str] = Counter()
-        for tensor in fit.tensors.values():
-            elements[tensor.dtype] += math.prod(tensor.shape)
-        usual = max(elements, key=elements.__getitem__, default=None)
+        usual = main_dtype(fit.tensors)
         stated = self._values.lookup("dtype") or self._values.lookup("torch_dtype") or usual
         self._narrow_dtype = usual if usual == stated and usual in ("bfloat16", "float16") else None
 
@@ -40,7 +36,7 @@ class Arithmetic:
         steps = self._steps(rule)
         if not steps and rule.dtype is None:
             return tensor
-        if tensor.dtype not in _USUAL_FLOATS:
+        if tensor.dtype not in MODEL_DTYPES:
             raise Error(f"in {rule.line}, there is no arithmetic on {tensor}", remedy="Dequantize or cast it first.")
         dtype = self._result_dtype(rule, steps, tensor.dtype)
         if not steps and dtype == tensor.dtype:

@@ -11,7 +11,7 @@ from typing import Any
 from ckport import Checkpoint, Error, dtypes
 from ckport.text import some, suggest
 
-from .config import Config
+from .config import FoundConfig
 from .fitting import Fit, fit_of
 from .language import Map
 from .language.statements import Option, Side
@@ -47,7 +47,7 @@ def check_settings(settings: Settings, maps: Iterable[Map], also: Iterable[str] 
 
 
 def fits(
-    maps: Iterable[Map], ckpt: Checkpoint, settings: Settings, config: Config, template: Checkpoint | None = None
+    maps: Iterable[Map], ckpt: Checkpoint, settings: Settings, config: FoundConfig, template: Checkpoint | None = None
 ) -> list[Fit]:
     """Each map in each variant that the source may be. The result's variant is the template's, or else the default."""
     found = []
@@ -67,7 +67,7 @@ def fits(
     return found
 
 
-def _choices(whole: Map, side: Side, settings: Settings, config: Config) -> Iterator[dict[str, Any]]:
+def _choices(whole: Map, side: Side, settings: Settings, config: FoundConfig) -> Iterator[dict[str, Any]]:
     """Each way of choosing one side's options that are not set, the defaults first."""
     options = {option.name: option.values for option in whole.all(Option) if option.side == side}
     values = Values(whole, settings, config.content)

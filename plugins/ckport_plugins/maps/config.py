@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 from dataclasses import dataclass, field
-from typing import Any
 
-from ckport import Checkpoint, Context, Data, Error, Location, check_limit
+from ckport import Checkpoint, Context, Data, Error, Location
 
-CONFIG = "config.json"
+from ..model_config import CONFIG, Config, parse_config
+
 _COMPANION = re.compile(
     r"(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|normalizer|chat_template"
     r"|(pre)?processor_config)\.json|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model"
@@ -18,10 +17,10 @@ _COMPANION = re.compile(
 
 
 @dataclass(frozen=True)
-class Config:
+class FoundConfig:
     """`files` are empty if the model has no config."""
 
-    content: dict[str, Any] = field(default_factory=dict)
+    content: Config = field(default_factory=dict)
     files: dict[str, Data] = field(default_factory=dict)
 
     @property
@@ -30,7 +29,7 @@ class Config:
         return found if isinstance(found, str) else None
 
     @classmethod
-    def find(cls, named: str | None, ckpt: Checkpoint, context: Context) -> Config:
+    def find(cls, named: str | None, ckpt: Checkpoint, context: Context) -> FoundConfig:
         """The one that the user has named, or else the source's, or else the template's."""
         if named is not None:
             place = context.locate(named)
@@ -38,36 +37,24 @@ class Config:
         for each in filter(None, (ckpt, context.like)):
             companions, source = each.metadata.companions, each.metadata.source
             if CONFIG in companions:
-                return cls(_parsed(companions[CONFIG], f"the {CONFIG} of {source}"), dict(companions))
+                return cls(parse_config(companions[CONFIG], f"the {CONFIG} of {source}"), dict(companions))
             directory = source and (source if source.is_dir() else source.parent)
             if directory and _has_config(directory):
                 return cls._in(directory, CONFIG, context)
         return cls()
 
     @classmethod
-    def _in(cls, directory: Location, name: str, context: Context) -> Config:
+    def _in(cls, directory: Location, name: str, context: Context) -> FoundConfig:
         config = context.file(directory / name).data()
         beside = [each for each in directory.names() if _COMPANION.fullmatch(each) and (directory / each).is_file()]
         files = {CONFIG: config, **{each: context.file(directory / each).data() for each in beside}}
-        return cls(_parsed(config, directory / name), files)
+        remedy = "config= takes a config.json or its directory."
+        return cls(parse_config(config, directory / name, remedy=remedy), files)
 
 
 def _has_config(directory: Location) -> bool:
     """A trainer's own config.json is not the model's, and one may be allowed to read only the checkpoint."""
     try:
-        return (directory / CONFIG).is_file() and "model_type" in _parsed((directory / CONFIG).data(), directory)
+        return (directory / CONFIG).is_file() and "model_type" in parse_config((directory / CONFIG).data(), directory)
     except Error:
         return False
-
-
-def _parsed(data: Data, what: object) -> dict[str, Any]:
-    check_limit("header", data.size, f"bytes in {what}")
-    try:
-        content = json.loads(data.read())
-    except (ValueError, RecursionError) as error:
-        raise Error(
-            f"{what} is not valid JSON ({error})", remedy="config= takes a config.json or its directory."
-        ) from None
-    if not isinstance(content, dict):
-        raise Error(f"{what} is not a JSON object", remedy="config= takes a config.json or its directory.")
-    return content

@@ -1,13 +1,10 @@
 """The arithmetic of axes: their lengths, the positions of parts, and solving for the one name that is not known."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from .language.axes import Axis, Factor, Term, names_in
 from .language.statements import Rule
-
-#: Gives the size of a named axis, or None if it is not known.
-SizeOf = Callable[[str], int | None]
 
 
 def term_length(term: Term, sizes: Mapping[str, int]) -> int:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import os
 from typing import Any
 
 from ckport import Checkpoint, Context, Data, Error, Location, Transform, note
 from ckport.text import some, suggest
 
+from ..model_config import CONFIG, encode_config
 from . import choosing, language
 from .building import build
-from .config import CONFIG, Config
+from .config import FoundConfig
 from .fitting import Fit
 from .language import Map
 
@@ -34,7 +34,7 @@ def map_(
     choosing.check_settings(given, [rules])
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
-        found_config = Config.find(config, ckpt, context)
+        found_config = FoundConfig.find(config, ckpt, context)
         found = choosing.fits([rules.reversed() if reverse else rules], ckpt, given, found_config, context.like)
         if (fit := choosing.the_whole_one(found)) is None:
             error = choosing.refusal("the map does not fit", choosing.nearest(found))
@@ -63,13 +63,13 @@ def port(naming: str, *settings: str, config: str | None = None, context: Contex
         raise Error(f"there is no naming '{naming}'", remedy=suggest(naming, namings))
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
-        return _Port(naming, given, Config.find(config, ckpt, context), context).applied(ckpt)
+        return _Port(naming, given, FoundConfig.find(config, ckpt, context), context).applied(ckpt)
 
     return apply
 
 
 class _Port:
-    def __init__(self, naming: str, settings: dict[str, Any], config: Config, context: Context) -> None:
+    def __init__(self, naming: str, settings: dict[str, Any], config: FoundConfig, context: Context) -> None:
         self._naming, self._settings, self._config, self._context = naming, settings, config, context
         self._architecture = settings.get("model_type") or config.architecture
         entries = list(context.registry.maps.values())
@@ -140,7 +140,7 @@ class _Port:
         elif self._config.architecture is None and (architecture := self._architecture_of(fit)):
             # The first releases of BERT and its kin came with a config that does not say what it is for.
             content = {**self._config.content, "model_type": architecture}
-            files[CONFIG] = Data.of(json.dumps(content, indent=2).encode() + b"\n")
+            files[CONFIG] = encode_config(content)
             note(f'The config was given "model_type": "{architecture}", which AutoModel needs.')
         return _with_files(result, files)
 

@@ -5,17 +5,12 @@ A setting follows only where it is clear which one is meant. The writer reports 
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ckport import Checkpoint, Tensor, note
+from ckport import Checkpoint, note
 from ckport.text import some
 
-from ..model_config import read_config, with_config
-
-Config = dict[str, Any]
-
-EMBEDDING = re.compile(r"(^|\.)(embed_tokens|word_embeddings|wte|shared|embed_in|tok_embeddings|tokens_embed)\.weight$")
-HEAD = re.compile(r"(^|\.)(lm_head(\.decoder)?|embed_out|proj_out|predictions\.decoder|vocab_projector)\.weight$")
+from ..model_config import EMBEDDING, HEAD, Config, by_name, read_config, sections, with_config
 
 _PER_TOKEN = re.compile(rf"{EMBEDDING.pattern}|{HEAD.pattern}|(lm_head|decoder|predictions|projector|logits)[._]bias$")
 #: The sizes that no other setting depends on, each with what stands in the names of the tensors that have it.
@@ -45,24 +40,6 @@ class _Setting(NamedTuple):
         return self.prefix + self.key
 
 
-def by_name(ckpt: Checkpoint) -> dict[str, Tensor]:
-    """The tensors under the names that torch gives them."""
-    return {".".join(map(str, path)): tensor for path, tensor in ckpt.tensors.items()}
-
-
-def sections(config: Config, prefix: str = "") -> Iterator[tuple[str, Config]]:
-    """The config, and those nested in it for the parts of a model, each with a prefix such as "text_config."."""
-    yield prefix, config
-    for key, value in config.items():
-        if isinstance(value, dict) and key != "quantization_config":
-            yield from sections(value, f"{prefix}{key}.")
-
-
-def with_changes(ckpt: Checkpoint, config: Config) -> Checkpoint:
-    """If nothing in the config has changed, its file stays to the byte."""
-    return ckpt if config == (read_config(ckpt) or {}) else with_config(ckpt, config)
-
-
 def follow_sizes(before: Checkpoint, after: Checkpoint) -> Checkpoint:
     """`after`, with the sizes in its config that have changed wherever they occur."""
     if not (config := read_config(after)):
@@ -84,12 +61,12 @@ def follow_sizes(before: Checkpoint, after: Checkpoint) -> Checkpoint:
         for keys, holders in _SIZES.items():
             if any(map(holders.search, names)) and not any(map(holders.search, left)):
                 _set(_settings(config, keys, was), now)
-    return with_changes(after, config)
+    return with_config(after, config)
 
 
 def follow_layers(ckpt: Checkpoint, depths: Mapping[str, int], kept: Mapping[str, Sequence[int]]) -> Checkpoint:
     """`depths` has how many layers each stack had, and `kept` the numbers of those that the changed ones have now."""
-    config = read_config(ckpt) or {}
+    config = read_config(ckpt)
     counts = {stack: _count_of(stack, depths, kept, config) for stack in kept}
     for stack, numbers in kept.items():
         if config and not counts[stack] and len(numbers) != depths[stack]:
@@ -98,7 +75,7 @@ def follow_layers(ckpt: Checkpoint, depths: Mapping[str, int], kept: Mapping[str
             if setting.section[setting.key] == depths[stack]:  # two stacks may share it
                 _follow_lists(setting.section, depths[stack], numbers, is_shared=len(_counts_in(setting)) > 1)
                 _set([setting], len(numbers))
-    return with_changes(ckpt, config)
+    return with_config(ckpt, config)
 
 
 def _count_of(

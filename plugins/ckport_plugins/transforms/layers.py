@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ckport import Checkpoint, Error, Path, Pattern, Tensor, Transform, note, path_text
 from ckport.text import some
 
-from ..model_config import read_config
+from ..model_config import read_config, sections
 from .common import independent
 from .config_updates import follow_layers
 from .name_matching import NUMBER, NameMatch, Placed, check_layer, find, rebuilt
@@ -114,7 +114,7 @@ def _renumbered(ckpt: Checkpoint, stack: Stack, chosen: Sequence[int], name: str
 def _check_alike(ckpt: Checkpoint, stack: Stack, chosen: Sequence[int], start: str) -> None:
     """A model builds each layer by its number. T5's first has the position biases, and some only later have experts."""
     config, there = read_config(ckpt), sorted(stack)
-    if not config or "layer_types" in config.get("text_config", config):
+    if not config or any("layer_types" in section for _, section in sections(config)):
         return
     for position, number in enumerate(chosen):
         replaced = there[min(position, len(there) - 1)]

@@ -1,13 +1,14 @@
 """`rename`, and its files of rules."""
 
-import codecs
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ckport import Checkpoint, Error, Location, Path, Transform, parse_path, path_text, quote_path
 
 from ..gguf_blocks import is_label
+from ..text_files import decode_text_file
 from .common import listed, located, retyped
 
 _WORD = re.compile(r"""#.*|"[^"]*"(?!\S)|'[^']*'(?!\S)|\S+""")
@@ -119,11 +120,8 @@ def _read(file: Location) -> Iterator[_Rule]:
 def _text(file: Location) -> str:
     data = file.data()
     if data.size <= _LARGEST:
-        raw = data.read()
-        try:
-            return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        except UnicodeDecodeError:
-            pass
+        with suppress(UnicodeDecodeError):
+            return decode_text_file(data.read())
     raise Error(f"{file} is not a text file of rules", remedy="Save it as UTF-8.")
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import re
@@ -14,6 +13,7 @@ from typing import Any
 from ckport import Error
 from ckport.text import suggest
 
+from ...text_files import decode_text_file
 from ..files import failing_at
 
 Number = int | float
@@ -141,9 +141,8 @@ def with_slashes(path: str) -> str:
 
 def decode(content: bytes) -> str:
     """Text as any editor saves it: UTF-8 or UTF-16, with or without a mark, and with any line ends."""
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return re.sub(r"\r+\n?", "\n", content.decode("utf-16" if is_wide else "utf-8-sig"))
+        return re.sub(r"\r+\n?", "\n", decode_text_file(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise Error(f"line {line} is not UTF-8. Save the file as UTF-8.") from None

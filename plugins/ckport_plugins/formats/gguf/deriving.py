@@ -2,21 +2,22 @@
 
 import math
 import struct
-from collections.abc import Mapping
 from typing import Any
 
-from ckport import Data, Error, Tensor, check_limit
+from ckport import Checkpoint, Data, Error, Tensor, check_limit
 
-from ..common.json_file import decode_text, parse_json
+from ...model_config import read_config
+from ...text_files import decode_text_file
 from .tokenizer import Json, tokenizer_entries
 
 ROPE_FACTORS = "rope_freqs.weight"
+_TEMPLATE = "chat_template.jinja"
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 
 
-def derive_model(companions: Mapping[str, Data], vocabulary_size: int) -> tuple[Json, dict[str, Tensor]]:
+def derive_model(ckpt: Checkpoint, vocabulary_size: int) -> tuple[Json, dict[str, Tensor]]:
     """The model's entries, and any tensor that stands for a setting. Raises `Error` if they cannot be had."""
-    config = _json(companions, "config.json")
+    config = read_config(ckpt)
     if (architecture := _ARCHITECTURES.get(str(config.get("model_type")))) is None:
         raise Error(f"ckport derives that only from a config.json of the types {', '.join(_ARCHITECTURES)}")
     width, heads = _positive(config, "hidden_size"), _positive(config, "num_attention_heads")
@@ -44,16 +45,21 @@ def derive_model(companions: Mapping[str, Data], vocabulary_size: int) -> tuple[
     return {"general.architecture": architecture, "general.type": "model", **named}, tensors
 
 
-def derive_tokenizer(companions: Mapping[str, Data], vocabulary_size: int) -> Json:
+def derive_tokenizer(ckpt: Checkpoint, vocabulary_size: int) -> Json:
     """The tokenizer's entries. Raises `Error` if they cannot be had."""
+    companions = ckpt.metadata.companions
     if "tokenizer.json" not in companions:
         raise Error("the source has no tokenizer.json")
-    settings = _json(companions, "special_tokens_map.json") | _json(companions, "tokenizer_config.json")
-    tokenizer, config = _json(companions, "tokenizer.json"), _json(companions, "config.json")
+    settings = read_config(ckpt, "special_tokens_map.json") | read_config(ckpt, "tokenizer_config.json")
+    tokenizer, config = read_config(ckpt, "tokenizer.json"), read_config(ckpt)
     entries = tokenizer_entries(tokenizer, settings, config, vocabulary_size)
     template = settings.get("chat_template")
-    if (name := "chat_template.jinja") in companions:
-        template = decode_text(_content(companions, name), name)
+    if (file := companions.get(_TEMPLATE)) is not None:
+        check_limit("header", file.size, f"bytes in {_TEMPLATE}")
+        try:
+            template = decode_text_file(file.read())
+        except UnicodeDecodeError:
+            raise Error(f"{_TEMPLATE} is not UTF-8") from None
     for each in template if isinstance(template, list) else [{"name": "default", "template": template}]:
         match each:
             case {"name": str(name), "template": str(text)}:
@@ -87,18 +93,6 @@ def _llama3_factors(rope: Json, base: float, head_size: int) -> Tensor:
         kept = 0.0 if turns <= seldom else 1.0 if turns >= often else (turns - seldom) / (often - seldom)
         factors.append(1 / ((1 - kept) / factor + kept))
     return Tensor("float32", (len(factors),), Data.of(struct.pack(f"<{len(factors)}f", *factors)))
-
-
-def _content(companions: Mapping[str, Data], name: str) -> bytes:
-    check_limit("header", companions[name].size, f"bytes in {name}")
-    return companions[name].read()
-
-
-def _json(companions: Mapping[str, Data], name: str) -> Json:
-    content = parse_json(_content(companions, name), name) if name in companions else {}
-    if not isinstance(content, dict):
-        raise Error(f"{name} is not a JSON object")
-    return content
 
 
 def _positive(config: Json, key: str, default: int | None = None) -> int:

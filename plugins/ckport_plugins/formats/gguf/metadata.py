@@ -83,10 +83,10 @@ def _derived(ckpt: Checkpoint, tensors: dict[str, Tensor]) -> Described:
         if _EMBEDDING not in tensors or len(tensors[_EMBEDDING].shape) != 2:
             raise Error(f"it has no {_EMBEDDING}")
         size = tensors[_EMBEDDING].shape[0]
-        metadata, settings = derive_model(ckpt.metadata.companions, size)
+        metadata, settings = derive_model(ckpt, size)
         if file_types := _file_types(ckpt):
             metadata[_FILE_TYPE] = file_types[0]
-        metadata |= derive_tokenizer(ckpt.metadata.companions, size)
+        metadata |= derive_tokenizer(ckpt, size)
     except Error as error:
         lack = "a tokenizer" if metadata else "the model's architecture, sizes and tokenizer"
         reason = f", and {error.cause}" if _EMBEDDING in tensors and ckpt.metadata.companions else ""

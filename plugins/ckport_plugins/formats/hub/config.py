@@ -7,25 +7,31 @@ that one which the source's tensors met is met still.
 from __future__ import annotations
 
 import json
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from ckport import Data, Tensor, limit
+from ckport import Data, Error, Tensor
+
+from ...model_config import (
+    CONFIG,
+    DTYPE_KEYS,
+    EMBEDDING,
+    MODEL_DTYPES,
+    QUANTIZATION_KEYS,
+    Config,
+    is_section,
+    parse_config,
+    sections,
+)
 
 Tensors = Mapping[str, Tensor]
 
-_DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers 5, and 4
-_FLOATS = ("float16", "bfloat16", "float32", "float64")  # those in which a model can be built
-_QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")
 _QUANTIZED_DTYPE = re.compile(r"u?int(2|4|8|16|32)|float[468]_.*")
 _SCALE = re.compile(r"(weight|input|[kv])_scale|scales$|absmax|quant")
 
 _LAYER = re.compile(r"(?:layers?|blocks?|\bh)[._/](\d+)(?=[._/]|$)")
-_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|word_embeddings|wte|shared|embed_in|tok_embeddings)\.weight$")
 _POSITIONS = re.compile(r"pos|wpe|\bpe\b", re.IGNORECASE)
 _NORM = re.compile(r"norm|(^|[._])ln", re.IGNORECASE)
 _HALVES = {"encoder_layers": "encoder.", "decoder_layers": "decoder."}
@@ -46,75 +52,35 @@ _ARCHITECTURE_KEY = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Config:
-    content: dict[str, Any]
-
-    @classmethod
-    def parse(cls, data: Data) -> Config | None:
-        """None for a file that is no JSON object. That one goes along as any other file does."""
-        if data.size > limit("header"):
-            return None
-        try:
-            content = json.loads(data.read())
-        except (ValueError, RecursionError):
-            return None
-        return cls(content) if isinstance(content, dict) else None
-
-    def data(self) -> Data:
-        return Data.of(json.dumps(self.content, indent=2).encode() + b"\n")
-
-    def settings(self) -> Iterator[tuple[str, str, Any]]:
-        """The section, key and value of each setting: those at the top first, then those of nested configs."""
-        sections = [("", self.content)]
-        for section, content in sections:
-            for key, value in content.items():
-                if _is_nested_config(key, value):
-                    sections.append((f"{section}{key}.", value))
-                else:
-                    yield section, key, value
-
-    @property
-    def dtype(self) -> str | None:
-        """The one in which `from_pretrained` builds the model."""
-        stated = (self.content.get(key) for key in _DTYPE_KEYS)
-        return next((dtype for dtype in stated if dtype in _FLOATS), None)
-
-    def with_dtype(self, dtype: str) -> Config:
-        """`dtype` wherever the config states one. Where it states none, the libraries go by the tensors."""
-        changed = Config(json.loads(json.dumps(self.content)))
-        sections = [changed.content]
-        for section in sections:
-            section.update({key: dtype for key in _DTYPE_KEYS if section.get(key) in _FLOATS})
-            sections += [value for key, value in section.items() if _is_nested_config(key, value)]
-        return changed
-
-    def differs_only_in_dtype(self, other: Config) -> bool:
-        return self.with_dtype(_FLOATS[0]) == other.with_dtype(_FLOATS[0])
+def try_parse(data: Data) -> Config | None:
+    """None for a file that is no JSON object. That one goes along as any other file does."""
+    try:
+        return parse_config(data, CONFIG)
+    except Error:
+        return None
 
 
-def _is_nested_config(key: str, value: object) -> bool:
-    return isinstance(value, dict) and key not in _QUANTIZATION_KEYS
+def with_dtype(config: Config, dtype: str) -> Config:
+    """A copy with `dtype` wherever the config states one. Where it states none, the libraries go by the tensors."""
+    changed: Config = json.loads(json.dumps(config))
+    for _, section in sections(changed):
+        section.update({key: dtype for key in DTYPE_KEYS if section.get(key) in MODEL_DTYPES})
+    return changed
 
 
-def main_dtype(tensors: Tensors) -> str | None:
-    """The dtype of most floating-point elements. Norms and buffers are often kept wider than the rest."""
-    elements: Counter[str] = Counter()
-    for tensor in tensors.values():
-        if tensor.dtype in _FLOATS:
-            elements[tensor.dtype] += math.prod(tensor.shape)
-    return max(elements, key=elements.__getitem__, default=None)
+def differ_only_in_dtype(one: Config, other: Config) -> bool:
+    return with_dtype(one, "float32") == with_dtype(other, "float32")
 
 
 def contradictions(config: Config, tensors: Tensors, before: Tensors | None) -> Iterator[str]:
     """What `config` says of sizes and quantization that is not so. `before` are the tensors that it came with."""
-    has_own_code = before is not None and "auto_map" in config.content  # which may read the keys in any way
-    architecture = config.content.get("model_type") or config.content.get("_class_name")
+    has_own_code = before is not None and "auto_map" in config  # which may read the keys in any way
+    architecture = config.get("model_type") or config.get("_class_name")
     if not has_own_code and not _IRREGULAR.match(str(architecture)):
         yield from _unmet_sizes(config, tensors)
     if before is not None:
         yield from _changed_sizes(config, tensors, before)
-    says_quantized = any(config.content.get(key) for key in _QUANTIZATION_KEYS)
+    says_quantized = any(config.get(key) for key in QUANTIZATION_KEYS)
     is_quantized, was_quantized = _has_quantized(tensors), before is not None and _has_quantized(before)
     if says_quantized and not is_quantized and (was_quantized or not any(map(_SCALE.search, tensors))):
         yield "it has a quantization_config, but no tensor is quantized"
@@ -125,23 +91,27 @@ def contradictions(config: Config, tensors: Tensors, before: Tensors | None) -> 
 
 def differences(config: Config, own: Config) -> Iterator[str]:
     """Where `config` describes another architecture than the weights' `own` config does."""
-    theirs = {section + key: value for section, key, value in own.settings() if _ARCHITECTURE_KEY.fullmatch(key)}
-    for section, key, value in config.settings():
+    theirs = {section + key: value for section, key, value in _settings(own) if _ARCHITECTURE_KEY.fullmatch(key)}
+    for section, key, value in _settings(config):
         wanted = theirs.get(section + key)
         if wanted is not None and value is not None and value != wanted:
             yield f"{section}{key} is {value}, but the source's is {wanted}"
 
 
+def _settings(config: Config) -> Iterator[tuple[str, str, Any]]:
+    """The section's prefix, the key and the value of each setting."""
+    for prefix, section in sections(config):
+        yield from ((prefix, key, value) for key, value in section.items() if not is_section(key, value))
+
+
 def _unmet_sizes(config: Config, tensors: Tensors) -> Iterator[str]:
     depths = set(_stack_depths(tensors))
     # Layers that predict further tokens are stored after the others, and counted apart.
-    further = [value for _, key, value in config.settings() if _PREDICTION_LAYERS.fullmatch(key) and type(value) is int]
-    embeddings = [
-        tensor.shape for name, tensor in tensors.items() if _EMBEDDING.search(name) and len(tensor.shape) == 2
-    ]
+    further = [value for _, key, value in _settings(config) if _PREDICTION_LAYERS.fullmatch(key) and type(value) is int]
+    embeddings = [tensor.shape for name, tensor in tensors.items() if EMBEDDING.search(name) and len(tensor.shape) == 2]
     norms = [tensor.shape for name, tensor in tensors.items() if len(tensor.shape) == 1 and _NORM.search(name)]
     vocabularies, widths = {rows for rows, _ in embeddings}, {shape[-1] for shape in embeddings + norms}
-    for section, key, value in config.settings():
+    for section, key, value in _settings(config):
         if section not in ("", "text_config.") or type(value) is not int:
             continue
         if key in _HALVES and not any(_HALVES[key] in name for name in tensors):
@@ -157,7 +127,7 @@ def _unmet_sizes(config: Config, tensors: Tensors) -> Iterator[str]:
 def _changed_sizes(config: Config, tensors: Tensors, before: Tensors) -> Iterator[str]:
     depths = Counter(_stack_depths(tensors))
     counts = Counter(
-        value for _, key, value in config.settings() if type(value) is int and _LAYER_COUNT_KEY.fullmatch(key)
+        value for _, key, value in _settings(config) if type(value) is int and _LAYER_COUNT_KEY.fullmatch(key)
     )
     # An encoder and a decoder may have been equally deep, and the setting that is left then counts the other.
     lost_depths = {depth for depth in Counter(_stack_depths(before)) - depths if counts[depth] > depths[depth]}
@@ -166,7 +136,7 @@ def _changed_sizes(config: Config, tensors: Tensors, before: Tensors) -> Iterato
         if name in before:
             for size in set(before[name].shape) - set(tensor.shape):
                 resized[size].append(name)
-    for section, key, value in config.settings():
+    for section, key, value in _settings(config):
         if type(value) is not int:
             continue
         if value in lost_depths and _LAYER_COUNT_KEY.fullmatch(key):

@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping
 
 from ckport import Data, Location, note
 
-from .config import Config, contradictions, differences, main_dtype
+from ...model_config import Config, encode_config, main_dtype, stated_dtype
+from .config import contradictions, differ_only_in_dtype, differences, try_parse, with_dtype
 from .names import ADAPTER, SAFETENSORS, Name, suffix_of
 from .weights import Weights
 
@@ -33,12 +34,12 @@ def _is_adapters_alone(directory: Location, brought: Collection[str]) -> bool:
     return Name(ADAPTER).config in names and Name().config not in names
 
 
-def followed(source: Data, weights: Weights) -> Data:
+def with_cast_dtype(source: Data, weights: Weights) -> Data:
     """The source's config, with the dtype that a cast has given the weights. Otherwise it stays to the byte."""
-    config, dtype = Config.parse(source), main_dtype(weights.tensors)
-    if config is None or dtype is None or not weights.is_cast or config.with_dtype(dtype) == config:
+    config, dtype = try_parse(source), main_dtype(weights.tensors)
+    if config is None or dtype is None or not weights.is_cast or with_dtype(config, dtype) == config:
         return source
-    return config.with_dtype(dtype).data()
+    return encode_config(with_dtype(config, dtype))
 
 
 def settle_config(
@@ -48,12 +49,12 @@ def settle_config(
 
     `as_read` is the file that it came from, before a transform such as `pad` edited it.
     """
-    own = None if source is None else Config.parse(source)
-    final = None if source is None else Config.parse(followed(source, weights))
+    own = None if source is None else try_parse(source)
+    final = None if source is None else try_parse(with_cast_dtype(source, weights))
     is_written = source is not None
     if place.is_file():
-        old = Config.parse(place.data())
-        earlier = Config.parse(as_read.data()) if as_read is not None and as_read.is_file() else None
+        old = try_parse(place.data())
+        earlier = try_parse(as_read.data()) if as_read is not None and as_read.is_file() else None
         is_written = may_renew and _is_outdated(old, final, earlier, main_dtype(weights.tensors))
         final = final if is_written else old
     if final is not None and (fault := _fault(final, own, weights)):
@@ -65,18 +66,18 @@ def _is_outdated(old: Config | None, new: Config | None, as_read: Config | None,
     """Whether `old` is the same config, from before the transforms changed it or gave the tensors `dtype`."""
     if old is None or new is None:
         return False
-    is_same = old.differs_only_in_dtype(new) or (as_read is not None and old.differs_only_in_dtype(as_read))
-    return old != new and is_same and new.dtype in (dtype, None)
+    is_same = differ_only_in_dtype(old, new) or (as_read is not None and differ_only_in_dtype(old, as_read))
+    return old != new and is_same and stated_dtype(new) in (dtype, None)
 
 
 def _fault(config: Config, own: Config | None, weights: Weights) -> str | None:
-    is_own = own is not None and config.differs_only_in_dtype(own)
+    is_own = own is not None and differ_only_in_dtype(config, own)
     faults = list(contradictions(config, weights.tensors, weights.before if is_own else None))
     if own is not None and not is_own and weights.has_same_shapes:
         faults += differences(config, own)
-    dtype = main_dtype(weights.tensors)
+    dtype, stated = main_dtype(weights.tensors), stated_dtype(config)
     # Variants share one config. And many published models are stored in another dtype than theirs states.
-    is_as_published = own is not None and own.dtype == config.dtype and not weights.is_cast
-    if dtype and config.dtype and dtype != config.dtype and weights.name.variant is None and not is_as_published:
-        faults.append(f"its dtype is {config.dtype}, but the tensors are {dtype}")
+    is_as_published = own is not None and stated_dtype(own) == stated and not weights.is_cast
+    if dtype and stated and dtype != stated and weights.name.variant is None and not is_as_published:
+        faults.append(f"its dtype is {stated}, but the tensors are {dtype}")
     return next(iter(faults), None)

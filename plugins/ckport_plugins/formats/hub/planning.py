@@ -5,12 +5,13 @@ from contextlib import suppress
 
 from ckport import Checkpoint, Context, Data, Error, Location, argument, note
 
+from ...model_config import by_name
 from . import pipelines, shards
 from .contents import TEXT, Contents, has_weights_suffix, holds_weights, is_training_state, survey
-from .destination import followed, note_rivals, settle_config
+from .destination import note_rivals, settle_config, with_cast_dtype
 from .names import ADAPTER, BIN, Name, listed, suffix_of, weights_among
 from .reading import Companions, Origin
-from .weights import Weights, by_name
+from .weights import Weights
 
 # With a suffix of weights or one of these, a name is a file's. Any other dot is as in qwen2.5-7b.
 _FILE_SUFFIXES = (".tar", ".zip", ".gz", ".dat", ".st", ".weights", ".params", ".model", ".tmp", ".bak")
@@ -161,7 +162,7 @@ def _plan_configs(plan: Plan, target: Location, suffix: str, origin: Origin | No
         as_read = origin.directory / name if origin is not None and origin.is_whole else None
         is_written = settle_config(plan.get(name), target / name, weights, may_renew=may_renew, as_read=as_read)
         if name in plan:
-            plan[name] = followed(plan[name], weights)
+            plan[name] = with_cast_dtype(plan[name], weights)
         if is_written:
             plan.new_files[name] = plan[name]
 
@@ -190,4 +191,4 @@ def _plan_beside_file(plan: Plan, ckpt: Checkpoint, file: Location, origin: Orig
         own = plan.get(name.config) or _config_beside(origin)
         as_read = origin.directory / name.config if origin is not None and origin.is_whole else None
         if settle_config(own, place, weights, may_renew=may_renew, as_read=as_read) and own is not None:
-            plan.new_files[name.config] = followed(own, weights)
+            plan.new_files[name.config] = with_cast_dtype(own, weights)

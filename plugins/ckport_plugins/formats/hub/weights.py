@@ -4,14 +4,11 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ckport import Checkpoint, Tensor
+from ckport import Tensor
 
-from .config import Tensors, main_dtype
+from ...model_config import main_dtype
+from .config import Tensors
 from .names import Name
-
-
-def by_name(ckpt: Checkpoint) -> Tensors:
-    return {".".join(map(str, path)): leaf for path, leaf in ckpt.tensors.items()}
 
 
 @dataclass(frozen=True)

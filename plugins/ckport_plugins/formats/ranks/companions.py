@@ -2,9 +2,10 @@
 
 from ckport import Data, Location
 
+from ...model_config import CONFIG
 from ..hub.contents import TEXT
 
-_PARAMS, _CONFIG = "params.json", "config.json"  # Meta's, and Hugging Face's
+_PARAMS = "params.json"  # Meta's config
 _OF_VERL = "huggingface"  # a directory with the config and the tokenizer
 
 
@@ -12,6 +13,6 @@ def companions_in(directory: Location) -> dict[str, Data]:
     names = directory.names()
     files = [directory / _PARAMS] if _PARAMS in names else []
     home = directory / _OF_VERL if _OF_VERL in names else directory
-    if _CONFIG in (texts := home.names()):
+    if CONFIG in (texts := home.names()):
         files += [home / name for name in texts if TEXT.fullmatch(name)]
     return {file.name: file.data() for file in files if file.is_file()}

@@ -26,6 +26,7 @@ from ckport import (
 )
 from ckport.text import some
 
+from ...text_files import decode_text_file
 from ..hub.names import weights_among
 from ..torch import read_torch
 from .companions import companions_in
@@ -79,7 +80,7 @@ class DeepSpeed(Format):
         tags = [name for name, is_directory in entries.items() if is_directory and _is_zero((directory / name).names())]
         if not tags:
             return []
-        latest = (directory / _LATEST).read().decode(errors="replace").strip()
+        latest = decode_text_file((directory / _LATEST).read(), errors="replace").strip()
         others = sorted((tag for tag in tags if tag != latest), key=lambda tag: -(_number_in(tag) or 0))
         steps = [Step(_number_in(tag), directory / tag, label=None if _has_number(tag) else tag) for tag in others]
         return [Step(_number_in(latest), directory / latest), *steps] if latest else steps

@@ -1,11 +1,11 @@
 """A map's text as a tree of lines, and a line as words."""
 
-import json
 import re
 from dataclasses import dataclass, field
 
 from ckport import Error
 
+from ...text_files import decode_text_file
 from .statements import Line
 
 _QUOTED = r'"(?:\\.|[^"\\])*"'
@@ -31,7 +31,7 @@ class Block:
 
 
 def blocks_of(content: bytes, file: str) -> list[Block]:
-    text = content.decode(json.detect_encoding(content), errors="replace")
+    text = decode_text_file(content, errors="replace")  # a comment may be in any encoding
     top = Block(Line(file, 0, ""), "", -1)
     open_blocks = [top]
     for number, raw in enumerate(text.splitlines(), 1):
@@ -43,6 +43,8 @@ def blocks_of(content: bytes, file: str) -> list[Block]:
         while indent <= open_blocks[-1].indent or not (open_blocks[-1] is top or open_blocks[-1].is_header):
             open_blocks.pop()
         block = Block(Line(file, number, " ".join(code.split())[:200]), code.strip(), indent)
+        if "\N{REPLACEMENT CHARACTER}" in code:
+            raise Error("the text is not UTF-8", remedy="Save the file as UTF-8.").within(f"in {block.line}")
         if len(open_blocks) > _DEEPEST:
             raise Error("it is indented too deeply.").within(f"in {block.line}")
         open_blocks[-1].body.append(block)

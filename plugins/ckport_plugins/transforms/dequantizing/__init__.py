@@ -5,14 +5,14 @@ import re
 
 from ckport import Checkpoint, Error, Leaf, Location, Path, Tensor, Transform, argument, dtypes, note, quote_path
 
-from ...model_config import CONFIG, parse_config, read_config
+from ...model_config import CONFIG, Config, parse_config, read_config
 from ..casting import cast, dtype_named
 from ..common import listed
 from .ggml import ggml
 from .mxfp4 import mxfp4
 from .packed import compressed_tensors, gptq_and_awq
 from .scaled import scaled
-from .settings import settings_of, stated_dtype, without_settings
+from .settings import plain_dtype, settings_of, without_settings
 from .torch_tensors import torch_tensors
 from .weights import Scheme, Weight, beside, name_of
 
@@ -39,11 +39,11 @@ def dequantize(dtype: str | None = None, *, config: Location | None = None) -> T
         plain: dict[Path, Tensor] = {}
         result = ckpt
         for directory, model in _models(ckpt).items():
-            content = _read(config) if config else read_config(ckpt, directory + CONFIG) or {}
+            content = _read(config) if config else read_config(ckpt, directory + CONFIG)
             settings = settings_of(ckpt, content, directory)
             found = [weight for scheme in _SCHEMES for weight in scheme(model, settings)]
             if values := {weight.path: weight.values for weight in found if weight.values is not None}:
-                plain |= cast(dtype or stated_dtype(content) or "float32")(Checkpoint(values)).tensors
+                plain |= cast(dtype or plain_dtype(content))(Checkpoint(values)).tensors
                 result = without_settings(result, directory)
             weights += found
         leaves = _replaced(ckpt, [weight for weight in weights if weight.values is not None], plain)
@@ -53,7 +53,7 @@ def dequantize(dtype: str | None = None, *, config: Location | None = None) -> T
     return apply
 
 
-def _read(config: Location) -> dict[str, object]:
+def _read(config: Location) -> Config:
     file = config / CONFIG if config.is_dir() else config
     return parse_config(file.data(), file)
 

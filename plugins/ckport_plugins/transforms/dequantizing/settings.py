@@ -5,32 +5,26 @@ from typing import Any
 
 from ckport import Checkpoint, Error
 
-from ...model_config import CONFIG, read_config, with_config
+from ...model_config import CONFIG, QUANTIZATION_KEYS, Config, read_config, sections, stated_dtype, with_config
 from .weights import Settings
 
-_KEYS = ("quantization_config", "compression_config", "quantization")  # the last is MLX's
 #: From before transformers took the settings into config.json.
 _OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "quantization_config.json": None}
 _METHODS = ("awq", "compressed-tensors", "fbgemm_fp8", "fp8", "gptq", "mxfp4")
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
-def _sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The config, and those of its parts, such as `text_config`."""
-    yield config
-    yield from [
-        value
-        for key, value in config.items()
-        if key.endswith("_config") and isinstance(value, dict) and key not in _KEYS
-    ]
+def _model_sections(config: Config) -> Iterator[Config]:
+    """The config, and those of its parts, such as `text_config`. A table such as `label2id` may have any key."""
+    return (section for prefix, section in sections(config) if not prefix or prefix.endswith("_config."))
 
 
-def settings_of(ckpt: Checkpoint, config: dict[str, Any], directory: str) -> Settings:
+def settings_of(ckpt: Checkpoint, config: Config, directory: str) -> Settings:
     """`directory` is that of a pipeline's component, with its slash, or empty."""
-    stated = [section[key] for section in _sections(config) for key in _KEYS if isinstance(section.get(key), dict)]
+    found = (section.get(key) for section in _model_sections(config) for key in QUANTIZATION_KEYS)
+    stated = [each for each in found if isinstance(each, dict)]
     for name, method in _OWN_FILES.items():
-        if (content := read_config(ckpt, directory + name)) is not None:
-            stated.append({"quant_method": method, **content})
+        if directory + name in ckpt.metadata.companions:
+            stated.append({"quant_method": method, **read_config(ckpt, directory + name)})
     settings: Settings = next(filter(None, stated), {})
     method = method_of(settings)
     if settings and method not in _METHODS:
@@ -61,25 +55,26 @@ def method_of(settings: Settings) -> str:
     return str(settings.get("quant_method") or "").lower()
 
 
-def stated_dtype(config: dict[str, Any]) -> str | None:
-    stated = (section.get(key) for section in _sections(config) for key in ("dtype", "torch_dtype"))
-    return next((dtype for dtype in stated if dtype in _FLOATS), None)
+def plain_dtype(config: Config) -> str:
+    """The dtype that the model had before it was quantized, as far as its config tells."""
+    return next(filter(None, map(stated_dtype, _model_sections(config))), "float32")
 
 
 def without_settings(ckpt: Checkpoint, directory: str) -> Checkpoint:
-    for name in _OWN_FILES:
-        ckpt = with_config(ckpt, None, directory + name)
-    config = read_config(ckpt, directory + CONFIG) or {}
-    removed = [section.pop(key) for section in _sections(config) for key in _KEYS if key in section]
-    return with_config(ckpt, config, directory + CONFIG) if removed else ckpt
+    config = read_config(ckpt, directory + CONFIG)
+    for section in _model_sections(config):
+        for key in QUANTIZATION_KEYS:
+            section.pop(key, None)
+    ckpt = with_config(ckpt, config, directory + CONFIG)
+    own_files = {directory + name for name in _OWN_FILES}
+    kept = {name: data for name, data in ckpt.metadata.companions.items() if name not in own_files}
+    return ckpt.with_metadata(companions=kept)
 
 
 def weight_settings(settings: Settings, key: str) -> list[Any]:
     """What each of compressed-tensors' groups of layers says of its weights under a key."""
     groups = settings.get("config_groups")
-    weights = (
-        [group.get("weights") for group in groups.values() if isinstance(group, dict)]
-        if isinstance(groups, dict)
-        else []
-    )
+    if not isinstance(groups, dict):
+        return []
+    weights = [group.get("weights") for group in groups.values() if isinstance(group, dict)]
     return [each[key] for each in weights if isinstance(each, dict) and each.get(key) is not None]

@@ -10,8 +10,7 @@ from typing import Any
 from ckport import Checkpoint, Context, Error, Location, Tensor, dtypes
 from ckport.text import some
 
-from ...model_config import parse_config
-from ..config_updates import Config, by_name
+from ...model_config import Config, by_name, parse_config
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -13,14 +13,12 @@ from functools import cached_property
 from ckport import Checkpoint, Error, Path, Tensor, dtypes, note
 from ckport.text import some, suggest
 
-from ...model_config import read_config
-from ..config_updates import EMBEDDING, HEAD, by_name, sections, with_changes
+from ...model_config import EMBEDDING, HEAD, MODEL_DTYPES, by_name, main_dtype, read_config, sections, with_config
 from . import arithmetic
 from .adapter import Adapter, Layer
 
 _WRAPPERS = {"model", "language_model"}  # transformers 5 moves these about as it loads a multimodal model
 _PACKED = ("qweight", "weight_packed", "weight_blocks")
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
 _CONV1D = ("c_attn", "q_attn", "c_proj", "c_fc")  # GPT-2's layers, whose weights are [in, out]
 _WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _WITH_HEAD = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
@@ -39,7 +37,7 @@ class Model:
     """The base's weights by name, on their way to being the merged model's."""
 
     def __init__(self, base: Checkpoint, adapter: Adapter) -> None:
-        self._base, self._adapter, self._config = base, adapter, read_config(base) or {}
+        self._base, self._adapter, self._config = base, adapter, read_config(base)
         self._paths = dict(zip(by_name(base), base.tensors, strict=False))
         if len(self._paths) < len(base.tensors):
             raise Error("two of the source's paths are the same name when joined by dots", remedy="Rename one.")
@@ -55,7 +53,7 @@ class Model:
         found = self._find(f"{module}.weight") or self._find(f"{module}.in_proj_weight")  # MultiheadAttention's
         if found is None and not any(self._find(f"{module}.{leaf}") for leaf in _PACKED):
             raise self._unused(f"{module}.weight")
-        if found is None or self._weights[found].value.dtype not in _FLOATS:
+        if found is None or self._weights[found].value.dtype not in MODEL_DTYPES:
             raise Error(f"the source's '{module}' is quantized", remedy="Apply the transform dequantize first.")
         return self._weights[found]
 
@@ -92,7 +90,7 @@ class Model:
         elif tensor.shape != old.value.shape and not is_vocabulary:
             advice = " Correct its size in config.json." if self._config else ""
             note(f"'{found}' was {old.value}, and is {tensor} in the adapter.{advice}", loss=bool(self._config))
-        if dtypes.is_float(tensor.dtype) and old.value.dtype in _FLOATS:
+        if dtypes.is_float(tensor.dtype) and old.value.dtype in MODEL_DTYPES:
             tensor = arithmetic.applied(tensor, [], old.value.dtype, found)
         if not is_copy or self._adapter.config.get("ensure_weight_tying"):
             old.value = tensor
@@ -119,7 +117,7 @@ class Model:
                 if not prefix or "tie_word_embeddings" in section:
                     section["tie_word_embeddings"] = False
             note("The embedding and the head now differ, so in config.json tie_word_embeddings is false.")
-        return with_changes(merged, self._config)
+        return with_config(merged, self._config)
 
     # Names
 
@@ -166,9 +164,9 @@ class Model:
         return found
 
     def _add(self, name: str, tensor: Tensor) -> None:
-        floats = Counter(each.dtype for each in self._base.tensors.values() if each.dtype in _FLOATS)
-        if floats and dtypes.is_float(tensor.dtype):
-            tensor = arithmetic.applied(tensor, [], floats.most_common(1)[0][0], name)
+        dtype = main_dtype(by_name(self._base))
+        if dtype is not None and dtypes.is_float(tensor.dtype):
+            tensor = arithmetic.applied(tensor, [], dtype, name)
         self._paths[name] = self._new_path(name)
         self._weights[name], self.has_new_tensors = Weight(self._paths[name], tensor), True
 
