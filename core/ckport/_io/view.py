@@ -89,8 +89,8 @@ class View:
             except Damaged as error:
                 error.within(f"in {shown}")
                 raise
-            if self.connection.inflation is not None:
-                self.connection.inflation.add((self.store, key), self._unpacked[key].size)
+        if self.connection.inflation is not None:  # each time, since whoever asked first may have let an error pass
+            self.connection.inflation.add((self.store, key), self._unpacked[key].size)
         return self._unpacked[key]
 
     def _check_age(self, path: str) -> None:
