@@ -10,7 +10,7 @@ from ._contract.registry import Registry
 from ._engine.comparing.result import Diff
 from ._engine.context import start_operation
 from ._engine.inputs import Choice
-from ._engine.progress import Progress, as_asked
+from ._engine.progress import Progress, progress_from
 from ._engine.report import Report
 from ._engine.request import Request
 from ._engine.transforming import Transform
@@ -48,20 +48,18 @@ def convert(
     """
     from ._engine.conversion import Conversion
 
-    with (
-        Conversion(
-            src,
-            dst,
-            transforms=transforms,
-            src_format=src_format,
-            dst_format=dst_format,
-            step=step,
-            like=like,
-            registry=registry,
-            memory=memory,
-        ) as conversion,
-        as_asked(progress) as shown,
-    ):
+    conversion = Conversion(
+        src,
+        dst,
+        transforms=transforms,
+        src_format=src_format,
+        dst_format=dst_format,
+        step=step,
+        like=like,
+        registry=registry,
+        memory=memory,
+    )
+    with conversion, progress_from(progress) as shown:
         return conversion.run(
             overwrite=overwrite, verify=verify, strict=strict, dry_run=dry_run, scheduler=scheduler, progress=shown
         )
@@ -105,7 +103,7 @@ def load(
     request = _request(src=src, format=format, step=step, transforms=transforms, like=like, registry=registry)
     with request.start().running() as operation:
         source, ckpt = request.open(operation)
-        with explaining("load", source.metadata.source or "the tree"), as_asked(progress) as shown:
+        with explaining("load", source.metadata.source or "the tree"), progress_from(progress) as shown:
             tree = rebuilding.load(ckpt, like, into, operation, shown)
             operation.check_unchanged()
         return tree
@@ -141,7 +139,7 @@ def save(
                 )
             format = _with_options(format, step=step, keep=keep)
         plan = Plan.to_save(ckpt, Destination(destination, format), operation)
-        with as_asked(progress) as shown:
+        with progress_from(progress) as shown:
             return carry_out(plan, Policy(overwrite=overwrite, progress=shown))
 
 
@@ -164,7 +162,7 @@ def diff(
     from ._engine.comparing import sides
 
     request = _request(src=a, format=format, step=step, transforms=transforms, registry=registry)
-    with as_asked(progress) as shown:
+    with progress_from(progress) as shown:
         return sides.diff(request, b, atol, rtol, shown)
 
 

@@ -25,7 +25,7 @@ from .report import Report
 from .request import Request
 from .transforming import Transform
 from .writing import verifying, writing
-from .writing.placing import choose_format
+from .writing.choosing import choose_format
 from .writing.plan import Destination, Plan
 from .writing.writing import Policy
 

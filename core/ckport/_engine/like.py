@@ -21,7 +21,7 @@ from . import live
 from .context import open_input
 from .misfits import Misfits
 from .operation import Operation
-from .reading.opening import read
+from .reading.parsing import read
 
 #: In a template, an empty container that takes whatever the checkpoint has there.
 UNFILLED = Kind(extra="unfilled")

@@ -27,7 +27,7 @@ def progress_bar() -> Iterator[Progress]:
 
 
 @contextmanager
-def as_asked(progress: bool | Progress) -> Iterator[Progress]:
+def progress_from(progress: bool | Progress) -> Iterator[Progress]:
     """For a program's `progress=`: its own function, a bar that stays, or nothing."""
     with ExitStack() as stack:
         if callable(progress):

@@ -1,9 +1,10 @@
 """What a conversion did."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .._ir import layers
-from .._ir.checkpoint import Checkpoint
+from .._ir.checkpoint import Checkpoint, paths_by_tensor
 from .._ir.display import Row, abridged, as_html, columns, counted, size
 from .._ir.paths import path_text
 from .._ir.tensor import Tensor
@@ -63,31 +64,45 @@ def closing_line(report: Report) -> str:
     return f"{verb} {report.destination}{origin} ({', '.join(facts)})"
 
 
+class _Traced(NamedTuple):
+    """An item of `Report.paths`."""
+
+    sources: tuple[str, ...]
+    result: str | None
+    form: str  # the dtype and the shape
+
+
 def path_rows(report: Report) -> list[Row]:
     """What each path becomes, with one row for all the layers that fare alike."""
-    alike: dict[object, list[tuple[tuple[str, ...], str | None, str]]] = {}
-    for old, new, what in report.paths:
-        likeness = frozenset(map(layers.unnumbered, old)), new and layers.unnumbered(new), what
-        alike.setdefault(likeness, []).append((old, new, what))
+    alike: dict[object, list[_Traced]] = {}
+    for each in map(_Traced._make, report.paths):
+        sources = frozenset(map(layers.unnumbered, each.sources))
+        result = None if each.result is None else layers.unnumbered(each.result)
+        alike.setdefault((sources, result, each.form), []).append(each)
     rows: list[Row] = []
     for group in alike.values():
-        names = [new or old[0] for old, new, _ in group]
-        is_folded = len(group) >= _FOLDED_FROM and "..." not in layers.folded(names)  # which would hide some
-        for run in [group] if is_folded else [[each] for each in group]:
-            sources = layers.by_layer(name for old, _, _ in run for name in old)
-            results = [new for _, new, _ in run if new is not None]
-            before = " + ".join(
-                layers.folded(each) if len(each) >= _FOLDED_FROM else " + ".join(each) for each in sources
-            )
-            rows.append((before or "(new)", "->", layers.folded(results) if results else "(dropped)", run[0][2]))
+        rows += [_row(group)] if _can_share_a_row(group) else [_row([each]) for each in group]
     return rows
+
+
+def _can_share_a_row(group: list[_Traced]) -> bool:
+    if len(group) < _FOLDED_FROM:
+        return False
+    name = layers.folded([each.sources[0] if each.result is None else each.result for each in group])
+    return "..." not in name  # which would hide some of the numbers
+
+
+def _row(group: list[_Traced]) -> Row:
+    sources: list[str] = []
+    for names in layers.by_layer(name for each in group for name in each.sources):
+        sources += [layers.folded(names)] if len(names) >= _FOLDED_FROM else names
+    results = [each.result for each in group if each.result is not None]
+    return " + ".join(sources) or "(new)", "->", layers.folded(results) if results else "(dropped)", group[0].form
 
 
 def trace(source: Checkpoint, result: Checkpoint) -> tuple[tuple[tuple[str, ...], str | None, str], ...]:
     """What each tensor of `source` has become in `result`."""
-    names: dict[Tensor, list[str]] = {}
-    for path, tensor in source.tensors.items():
-        names.setdefault(tensor, []).append(path_text(path))
+    names = {tensor: list(map(path_text, paths)) for tensor, paths in paths_by_tensor(source).items()}
 
     def origins(tensor: Tensor) -> list[str]:
         return names.get(tensor) or [name for parent in tensor.parents for name in origins(parent)]

@@ -34,9 +34,9 @@ def is_small(dtype: str, shape: tuple[int, ...]) -> bool:
 
 
 def as_lists(ckpt: Checkpoint, paths: list[Path]) -> Checkpoint:
-    top = Node(children={0: ckpt.folded_nodes()})
+    top = Node(children={0: ckpt.folded_nodes()})  # so that the root has a parent too
     for path in paths:
-        parent, key = _place(top, path)
+        parent, key = _parent_and_key(top, path)
         try:
             parent[key] = _lists(ckpt.tensors[path])
         except UnicodeDecodeError:
@@ -63,16 +63,14 @@ def as_arrays(ckpt: Checkpoint, listed: Any) -> Checkpoint:
     top = Node(children={0: ckpt.folded_nodes()})
     for entry in listed:
         path, dtype, shape = _parse(entry)
-        parent, key = _place(top, path)
+        parent, key = _parent_and_key(top, path)
         if key not in parent:
             continue
         strings = _strings(parent[key], shape if all(shape) else (0,))
         if strings is None or any(type(each) is not element_type(dtype) for each in strings):
             continue
-        items, width = (
-            [each.encode(*_ENCODING) if type(each) is str else each for each in strings],
-            dtypes.itemsize(dtype),
-        )
+        items = [each.encode(*_ENCODING) if type(each) is str else each for each in strings]
+        width = dtypes.itemsize(dtype)
         if all(len(item) <= width for item in items):
             parent[key] = Tensor(dtype, shape, Data.stream(len(items) * width, partial(_padded, items, width)))
     return Checkpoint.from_tree(top[0], metadata=ckpt.metadata)
@@ -87,7 +85,7 @@ def _parse(entry: Any) -> tuple[Path, str, tuple[int, ...]]:
     raise Misfit
 
 
-def _place(top: Node, path: Path) -> tuple[dict[Any, Any], Any]:
+def _parent_and_key(top: Node, path: Path) -> tuple[dict[Any, Any], Any]:
     """The container of what is at a path under `top[0]`, and its key there; an empty one if the path leads nowhere."""
     parent: Node = top
     key: Any = 0

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from .._ir.checkpoint import Checkpoint
+from .._ir.checkpoint import Checkpoint, paths_by_tensor
 from .._ir.notes import note
 from .._ir.paths import Path, path_text, quote_path, untyped
-from .._ir.tensor import Tensor
 from .._ir.text import some
 
 
@@ -26,10 +25,7 @@ def tied_like(ckpt: Checkpoint, template: Checkpoint) -> Checkpoint:
 
 def _unshared_names(tying: Checkpoint, other: Checkpoint) -> dict[Path, Path]:
     """The names of ties in `tying` that `other` lacks, each with the path at which `other` has that tensor."""
-    names: dict[Tensor, list[Path]] = {}
-    for path, tensor in tying.tensors.items():
-        names.setdefault(tensor, []).append(path)
-    ties = [paths for paths in names.values() if len(paths) > 1]
+    ties = [paths for paths in paths_by_tensor(tying).values() if len(paths) > 1]
     theirs = {untyped(path): path for path in other.tensors} if ties else {}
     found: dict[Path, Path] = {}
     for paths in ties:

@@ -511,6 +511,14 @@ def _same_containers(old: Path, new: Path) -> Iterator[tuple[Path, Path]]:
             break
 
 
+def paths_by_tensor(ckpt: Checkpoint) -> dict[Tensor, list[Path]]:
+    """Where each tensor is. A tied one has several paths."""
+    found: dict[Tensor, list[Path]] = {}
+    for path, tensor in ckpt.tensors.items():
+        found.setdefault(tensor, []).append(path)
+    return found
+
+
 @contextmanager
 def naming_tensors(ckpt: Checkpoint) -> Iterator[None]:
     """Add the source and the path to an error that a tensor raises while it streams."""

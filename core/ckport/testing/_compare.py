@@ -1,6 +1,6 @@
 """Exact comparison, by the bytes themselves."""
 
-from .._ir.checkpoint import Checkpoint
+from .._ir.checkpoint import Checkpoint, paths_by_tensor
 from .._ir.paths import Path, quote_path
 from .._ir.tensor import Tensor
 from .._ir.tree import Empty, describe
@@ -37,7 +37,4 @@ def _kinds(ckpt: Checkpoint) -> dict[Path, object]:
 
 
 def _ties(ckpt: Checkpoint) -> set[frozenset[Path]]:
-    places: dict[Tensor, set[Path]] = {}
-    for path, tensor in ckpt.tensors.items():
-        places.setdefault(tensor, set()).add(path)
-    return {frozenset(paths) for paths in places.values() if len(paths) > 1}
+    return {frozenset(paths) for paths in paths_by_tensor(ckpt).values() if len(paths) > 1}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from posixpath import basename, dirname
 
 from ..._io.archives import ArchiveStore, outermost
 from ..._io.in_memory import as_file
@@ -33,15 +34,14 @@ def missing_part(opened: Opened) -> str | None:
     place = opened.location
     if (said := opened.checkpoint.metadata.partial) is not None:
         return said
-    read = {path.rpartition("/")[2] for path in place.view.files}
+    read = set(map(basename, place.view.files))
     if others := [name for name in names.other_pieces(place) if name not in read]:
         return f"The rest is in {some(others)}."
     if (archive := outermost(place)) is not place and (others := names.other_pieces(archive)):
         return f"The rest is in {some(others)}."
-    entered = {path.rpartition("/")[0].rpartition("/")[2] for path in place.view.files}
-    if others := [
-        name for name in names.other_pieces(place.parent) if name not in entered
-    ]:  # as in mp_rank_00/model.pt
+    # The rank may be in the directory's name, as in mp_rank_00/model.pt.
+    entered = {basename(dirname(path)) for path in place.view.files}
+    if others := [name for name in names.other_pieces(place.parent) if name not in entered]:
         return f"The rest is in the directories {some(others)}."
     if (match := _ONE_OF.search(place.name)) is not None:
         count = int(match["count"] or match["ranks"])
@@ -118,14 +118,12 @@ def check_bytes(
             remedy=advice or "Choose a format that holds bytes, or drop them with a transform.",
         )
     add_up = is_most and size >= _LARGE_VALUE
-    suspects = {
-        path: value
-        for path, value in values.items()
-        if path in nested
-        or ((add_up or len(value) >= _LARGE_VALUE) and not _is_text(value))
-        or _is_checkpoint(value, operation)
-    }
-    if suspects:
+
+    def may_hold_weights(value: bytes) -> bool:
+        is_large = add_up or len(value) >= _LARGE_VALUE
+        return (is_large and not _is_text(value)) or _is_checkpoint(value, operation)
+
+    if suspects := {path: value for path, value in values.items() if path in nested or may_hold_weights(value)}:
         size = sum(map(len, suspects.values()))
         note(
             f"The {size:,} bytes at {_listed(suspects)} may hold weights. They did not become tensors, "

@@ -20,11 +20,11 @@ from ..._ir.paths import Path
 from ..._ir.tensor import blaming
 from ..._ir.text import some
 from ..._ir.tree import Leaf
-from .. import names, record
+from .. import names
 from ..inputs import Choice, Opened, Run
 from ..names import Series
 from ..operation import Operation
-from . import completeness, runs, series, sniffing
+from . import completeness, parsing, runs, series, sniffing
 from .contents import Contents
 from .nesting import Nesting, advice, grafted
 
@@ -98,7 +98,7 @@ class Source:
             raise Error(
                 f"it is one checkpoint, not a run with a step {choice}", remedy=f"Leave out {argument('step')}."
             )
-        return self._judged(opened, is_unfinished=completeness.is_unfinished(opened, self._operation))
+        return self._completed(opened, is_unfinished=completeness.is_unfinished(opened, self._operation))
 
     def _contents(self, place: Location) -> Contents | None:
         """What is in an archive that no format claims."""
@@ -124,8 +124,8 @@ class Source:
             return contents.open(lambda inside: self._open_at(inside, None)).checkpoint if contents.places else None
         return self.exactly().checkpoint if self.is_known(self.place) else None
 
-    def _judged(self, opened: Opened, *, is_unfinished: bool) -> Opened:
-        """Say if it is only a piece. It stays marked as one unless the user has asked for just that."""
+    def _completed(self, opened: Opened, *, is_unfinished: bool) -> Opened:
+        """Open what it holds as bytes, if asked to, and mark it as a piece unless the user wants just that."""
         if self._opens_bytes:
             branches = _nesting(opened.checkpoint, self._options, self._operation).branches()
             opened.checkpoint = grafted(opened.checkpoint, branches)
@@ -159,7 +159,7 @@ class Source:
         opened = self._read(step.location, wanted)
         if step.number is not None:
             opened.checkpoint = opened.checkpoint.with_metadata(step=step.number)
-        return self._judged(dataclasses.replace(opened, run=run, step=step), is_unfinished=step in run.unfinished)
+        return self._completed(dataclasses.replace(opened, run=run, step=step), is_unfinished=step in run.unfinished)
 
     def _open_in(self, run: Run, choice: Choice) -> Opened:
         by_number = choice is not None and not isinstance(choice, str)
@@ -190,12 +190,9 @@ class Source:
                 asking = argument("step", step.number)
                 note(f"{step.location} was passed over, since its save did not finish. {asking} opens it.")
         numbered = run.series
-        if (
-            numbered is not None
-            and len(numbered.steps) > 1
-            and not numbered.is_named_as_steps
-            and "prefix" not in self._options
-        ):
+        if numbered is None or "prefix" in self._options:
+            return
+        if len(numbered.steps) > 1 and not numbered.is_named_as_steps:
             note(
                 f"{chosen.location} was taken for the latest step of {numbered}, and the others were not read. "
                 f"If they are steps, {argument('src_format', f'prefix={numbered.prefix}')} says so.",
@@ -213,19 +210,12 @@ class Source:
         return self._operation.bind(entry, self._options)
 
     def _read(self, place: Location, wanted: BoundFormat | None) -> Opened:
-        operation = self._operation
         with explaining("read", place):
             if not place.exists():
-                raise sniffing.unknown(place, operation)
-            if wanted is not None:
-                return read(place, wanted, operation)
-            found = sniffing.identify(place, operation)
-            if found is None:
-                raise sniffing.unknown(place, operation)
-            opened = _parse(Location(found[1]), self._bind(found[0]), None)
-            while better := sniffing.refinement(opened.format.entry, opened.location, opened.checkpoint, operation):
-                opened = _parse(opened.location, self._bind(better), opened.checkpoint)
-            return opened
+                raise sniffing.unknown(place, self._operation)
+            if wanted is None:
+                return parsing.read_detected(place, self._options, self._operation)
+            return parsing.read(place, wanted, self._operation)
 
 
 def nested_formats(leaves: Mapping[Path, Leaf], operation: Operation) -> dict[Path, str]:
@@ -273,48 +263,3 @@ def _find_data(opened: Opened) -> None:
         for tensor in opened.checkpoint.tensors.values():
             with blaming(tensor):
                 tensor.data.access()
-
-
-def read(place: Location, wanted: BoundFormat, operation: Operation) -> Opened:
-    """Read one checkpoint in a given format, on top of the formats that it refines."""
-    entry = wanted.entry
-    if entry.refines is not None:
-        shared = {name: wanted.options[name] for name in ("record", "nested", "names") if name in wanted.options}
-        base = read(place, operation.bind(operation.registry.formats[entry.refines], shared), operation)
-        return _parse(base.location, wanted, base.checkpoint)
-    while not sniffing.claims(entry, place, operation) and place.decompressed is not place:
-        place = place.decompressed
-    if place.is_file() and not place.head:
-        raise sniffing.unknown(place, operation)
-    try:
-        return _parse(Location(place), wanted, None)
-    except Damaged as error:
-        if sniffing.claims(entry, place, operation):
-            raise
-        if other := sniffing.identify(place, operation):
-            raise Error(f"it is {other[0]}, not {entry}", remedy=f"Leave out {argument('src_format')}.") from error
-        raise sniffing.unknown(place, operation) from error
-
-
-def as_stored(format: BoundFormat) -> BoundFormat:
-    """A reader that neither applies the structure record nor drops it, for verification."""
-    return dataclasses.replace(format, options={**format.options, "record": None})
-
-
-def _parse(place: Location, reader: BoundFormat, base: Checkpoint | None) -> Opened:
-    with explaining("read", place, plugin=str(reader)):
-        reader.entry.require()
-        try:
-            ckpt = reader.read(place, base)
-        except Exception as error:
-            if stand_in := sniffing.stand_in_among(place):
-                raise stand_in from error
-            raise
-        place.view.seal()
-        if base is None:
-            completeness.note_unread_ends(place, ckpt)
-        elif ckpt.metadata.partial is None:
-            ckpt = ckpt.with_metadata(partial=base.metadata.partial)
-        if ckpt.metadata.record is not None and (use := reader.options.get("record", True)) is not None:
-            ckpt = record.restore(ckpt, str(place)) if use else ckpt.with_metadata(record=None)
-        return Opened(ckpt.with_metadata(source=place, format=reader.entry.name), reader, place)

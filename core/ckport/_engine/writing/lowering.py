@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from ..._contract.formats import Holds
-from ..._ir.checkpoint import Checkpoint
+from ..._ir.checkpoint import Checkpoint, paths_by_tensor
 from ..._ir.errors import Error
 from ..._ir.folds import Fold
 from ..._ir.limits import limit
@@ -132,10 +132,7 @@ class _Lowering:
             self._find_ties(once)
 
     def _find_ties(self, once: bool) -> None:
-        places: defaultdict[Tensor, list[Path]] = defaultdict(list)
-        for path, tensor in self._ckpt.tensors.items():
-            places[tensor].append(path)
-        for paths in places.values():
+        for paths in paths_by_tensor(self._ckpt).values():
             first, *others = sorted(paths, key=untyped)
             for path in others:
                 self.changes["Tied tensors were written under one name" if once else "Ties became copies"].append(path)
@@ -163,9 +160,8 @@ class _Lowering:
                     self._leave_out(path, leaf)
                 continue
             name = record.flat_name(path, sep)
-            if path != (tuple(name.split(self._holds.sep)) if self._holds.splits else (name,)) or (
-                len(path) > 1 and not regained
-            ):
+            read_back = tuple(name.split(self._holds.sep)) if self._holds.splits else (name,)
+            if path != read_back or (len(path) > 1 and not regained):
                 self.changes[f"Paths were joined by '{sep}'"].append(path)
             if path in self._twins:
                 self.aliases[name] = record.flat_name(self._twins[path], sep)

@@ -1,18 +1,16 @@
-"""Where a result goes: its format, and its name in a run directory."""
+"""Where a result goes: at the destination itself, or under the name of a step in that run directory."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ..._contract.bound import BoundFormat, Number, parse_options, write_options
-from ..._contract.entries import BUILT_IN, FormatEntry
+from ..._contract.bound import BoundFormat, Number
+from ..._contract.entries import FormatEntry
 from ..._contract.formats import Step
-from ..._contract.specs import split_spec
 from ..._io.draft import Rehearsal
 from ..._io.location import Location, located
 from ..._ir.checkpoint import Checkpoint
@@ -28,89 +26,7 @@ from ..reading.opening import Source, are_pieces
 from ..reading.series import all_series, one_series
 from .lowering import lower
 
-_RUN_OPTIONS = ("step", "keep", "prefix")
-_SUFFIX = re.compile(r"\.[A-Za-z]\w*$")  # unlike the end of qwen2.5-7b
-
-
-def choose_format(
-    ckpt: Checkpoint, destination: Location, spec: str | None, operation: Operation, *, as_step: bool = False
-) -> BoundFormat:
-    name, words = split_spec(spec or "")
-    entry = _by_suffix(ckpt, destination, operation) if name is None else operation.registry.formats[name]
-    if entry is None:
-        is_run = as_step or any(word.key in _RUN_OPTIONS for word in words)
-        entry = _for_directory(ckpt, destination, operation, is_run=is_run)
-    if entry is None:
-        raise _undecided(ckpt, operation)
-    if not entry.writes:
-        raise Error(f"the format {entry} can only be read", remedy="`ckport plugins` lists those that can be written.")
-    entry.require()
-    return operation.bind(
-        entry, parse_options(entry.name, words, write_options(entry), {Location: operation.locate_file})
-    )
-
-
-def _by_suffix(ckpt: Checkpoint, destination: Location, operation: Operation) -> FormatEntry | None:
-    writers = [entry for entry in operation.registry.formats.values() if entry.writes]
-    claims = [(e, suffix) for e in writers for suffix in e.suffixes if destination.name.lower().endswith(suffix)]
-    firm = [(entry, suffix) for entry, suffix in claims if not entry.yields and suffix not in entry.yielding_suffixes]
-    fitting = {entry: len(suffix) for entry, suffix in firm or claims}
-    for entry in fitting:  # a refinement stays one for as long as the tree is still its kind
-        was_read = entry.refines is not None and entry.name == ckpt.metadata.format
-        if was_read and operation.bind(entry).sniff(destination, ckpt):
-            return entry
-    fitting = {entry: length for entry, length in fitting.items() if entry.refines is None}
-    best = [entry for entry, length in fitting.items() if length == max(fitting.values())]
-    if len(best) == 1:
-        return best[0]
-    if best:
-        raise Error(
-            f"its suffix could mean {' or '.join(map(str, best))}", remedy=f"Choose one with {argument('dst_format')}."
-        )
-    return None
-
-
-def _for_directory(
-    ckpt: Checkpoint, destination: Location, operation: Operation, *, is_run: bool
-) -> FormatEntry | None:
-    """The format of the steps that a directory has, or else the source's. None if the destination may be a file."""
-    formats, source = operation.registry.formats, ckpt.metadata.source
-    own = formats.get(ckpt.metadata.format or "")
-    if own is not None and not own.writes:
-        own = None
-    if not is_run and not destination.wants_directory:
-        # As with cp -r, a new name for a directory is a directory, unless it looks like a file's.
-        is_copy = own is not None and own.checked.holds.directory and source is not None and source.is_dir()
-        return own if is_copy and not _SUFFIX.search(destination.name) else None
-    with collecting(), suppress(Error):
-        run = Source(Location(destination), None, operation).run()
-        if run is not None and (run.series is None or run.series.is_named_as_steps):
-            used = run.format if run.series is None else run.series.format
-            is_itself_one = not is_run and sniffing.is_checkpoint(destination, operation)
-            if used is not None and used.writes and not is_itself_one:
-                return own if own is not None and own.refines == used.name else used
-    if operation.source is None and ckpt.metadata.format is None:  # a live tree
-        return next((entry for entry in formats.values() if _holds_any_tree(entry, operation)), None)
-    return own
-
-
-def _holds_any_tree(entry: FormatEntry, operation: Operation) -> bool:
-    """Only ckport's own formats count, so that installing a plugin does not change what a program writes."""
-    return (
-        entry.origin == BUILT_IN
-        and entry.writes
-        and any(each.holds.record for each in sniffing.loadable([entry], operation))
-    )
-
-
-def _undecided(ckpt: Checkpoint, operation: Operation) -> Error:
-    writers = [entry for entry in operation.registry.formats.values() if entry.writes]
-    suffixes = dict.fromkeys(entry.suffixes[0] for entry in writers if entry.suffixes)
-    example = ckpt.metadata.format if ckpt.metadata.format in {entry.name for entry in writers} else "FORMAT"
-    return Error(
-        "its name does not tell the format",
-        remedy=f"Pass {argument('dst_format', example)}, or end the name in {' '.join(suffixes)}.",
-    )
+RUN_OPTIONS = ("step", "keep", "prefix")
 
 
 @dataclass
@@ -184,7 +100,7 @@ def place(
     if placement.keep is not None and placement.keep < 1:
         raise Error("keep= must be at least 1.")
     required = writer.needs_step
-    asked = as_step or required or bool(options.keys() & _RUN_OPTIONS)
+    asked = as_step or required or bool(options.keys() & RUN_OPTIONS)
     if beside is not None:
         series = beside.series
     else:
@@ -198,7 +114,7 @@ def place(
     if step is None:
         with_step = argument("dst_format", f"{entry.name} step=N")
         if not required or destination.names():
-            otherwise = "" if required or options.keys() & _RUN_OPTIONS else ", or name a file in it"
+            otherwise = "" if required or options.keys() & RUN_OPTIONS else ", or name a file in it"
             raise Error("it is a run directory, and the source has no step", remedy=f"Pass {with_step}{otherwise}.")
         step = 0
         note(f"The source has no step, so this is step 0. Pass {with_step} for another.")
@@ -258,8 +174,9 @@ def _loses_suffix(ckpt: Checkpoint, placement: Placement) -> bool:
     writer = placement.writer
     if not writer.holds.directory or writer.entry.step_name.endswith("{}") or not _is_directory_step(ckpt, placement):
         return False
-    plainest = dataclasses.replace(placement, writer=dataclasses.replace(writer, options={}))
-    return _is_directory_step(Checkpoint({"w": Tensor("float32", (1,), Data.of(bytes(4)))}), plainest) is False
+    one_tensor = Checkpoint({"w": Tensor("float32", (1,), Data.of(bytes(4)))})
+    without_options = dataclasses.replace(placement, writer=dataclasses.replace(writer, options={}))
+    return _is_directory_step(one_tensor, without_options) is False
 
 
 def _is_directory_step(ckpt: Checkpoint, placement: Placement) -> bool | None:

@@ -15,10 +15,11 @@ from ..._ir.errors import Bug, Damaged, Error, explaining
 from ..._ir.notes import collecting
 from .. import like
 from ..operation import Operation
-from ..reading import completeness, opening
+from ..reading import completeness, opening, parsing
 from . import removal
+from .choosing import choose_format
 from .lowering import lower
-from .placing import Placement, choose_format, place
+from .placing import Placement, place
 from .removal import Replacement
 
 
@@ -113,7 +114,7 @@ class Plan:
             ]
             if not places or (is_staged and not placement.is_run and target not in places):
                 places.append(placement.written_at(target))
-            return [opening.read(each, opening.as_stored(writer), self.operation).checkpoint for each in places]
+            return [parsing.read(each, parsing.as_stored(writer), self.operation).checkpoint for each in places]
 
     def explaining(self) -> AbstractContextManager[None]:
         return explaining("write", self.placement.target, plugin=str(self.placement.writer))
