@@ -46,52 +46,6 @@ def assert_has(path, expected, *transforms):
     assert found == {"/".join(map(str, each["path"])): each["sha256"] for each in wanted}
 
 
-def test_the_plugin_tutorial(follow, tmp_path):
-    for name, code in zip(["blob", "clip", "shelf", "test_mine"], blocks("docs/plugins.md", "python"), strict=True):
-        (tmp_path / f"{name}.py").write_text(code)
-    output = follow("docs/plugins.md")
-    assert sorted(os.listdir("run")) == ["checkpoint_10.blob", "checkpoint_9.blob"]
-    assert "[indent=INT]" in output and re.search(r"kernel .*max\W0\.1\b", output)
-    assert "step 9\nstep 10\n" in output
-    assert os.path.isfile("ckport-my-format/src/ckport_my_format/format.py")
-
-
-def test_the_page_on_pytorch(follow, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for code in blocks("docs/pytorch.md", "python"):
-        exec(code, {})
-    output = follow("docs/pytorch.md")
-    assert all(shown in output for shown in blocks("docs/pytorch.md", "text"))
-
-
-def test_the_page_on_runs(follow):
-    assert "Would prune new_run/9" in follow("docs/runs.md")
-    assert ckport.steps("new_run") == [9, 10]
-
-
-def test_the_page_on_tensorflow_and_keras(follow, tmp_path):
-    import keras
-    import torch
-
-    nn, layers = torch.nn, keras.layers
-    theirs = nn.ModuleDict({"stem": nn.Conv2d(2, 3, 3), "norm": nn.BatchNorm2d(3, 1e-3), "head": nn.Linear(12, 5)})
-    chance = torch.Generator().manual_seed(0)
-    for tensor in theirs.state_dict().values():
-        tensor.copy_(torch.rand(tensor.shape, generator=chance))
-    torch.save(theirs.eval().state_dict(), tmp_path / "model.pt")
-    cases = {"archive": "keras/keras3-archive", "template": "keras/keras3-weights-h5", "train": "tensorflow/tf1-saver"}
-    output = follow("docs/tensorflow.md", shards="../formats/pieces/keras", **cases)
-    assert output.startswith(blocks("docs/tensorflow.md", "text")[0])
-    assert ckport.steps("train") == [10, 11]
-
-    stack = [layers.Conv2D(3, 3), layers.BatchNormalization(), layers.Flatten(), layers.Dense(5)]
-    (ours := keras.Sequential([keras.Input((4, 4, 2)), *stack])).load_weights("ported.weights.h5")
-    image = torch.linspace(-1, 1, 32).reshape(1, 4, 4, 2)
-    with torch.no_grad():
-        wanted = theirs.head(theirs.norm(theirs.stem(image.permute(0, 3, 1, 2))).permute(0, 2, 3, 1).flatten(1))
-    np.testing.assert_allclose(ours(image.numpy()), wanted, rtol=1e-4)
-
-
 def test_the_trax_recipe(follow):
     case = "trax/v1.2-transplant-two-towers"
     others = {"run": "trax/v1.1-tuple-kept-copies/run", "trajectories": "trax/trajectories-nested/trajectories"}

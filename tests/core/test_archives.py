@@ -24,8 +24,9 @@ import ckport
 from ckport import Damaged, Error, Member
 from ckport._io import compression
 from ckport._ir import spool
+from pages import follow
 from servers import serving
-from support import CORPUS, ROOT, bits, blocks, commands, filled, floats, registry_with, snapshot
+from support import CORPUS, ROOT, bits, filled, floats, registry_with, snapshot
 
 pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.filterwarnings("ignore::ckport.Note")]
 
@@ -472,12 +473,9 @@ def test_recipes_pickle(kind):
 
 
 @pytest.mark.skipif(shutil.which("tar") is None, reason="needs tar")
-def test_the_page(cli):
+def test_the_page():
     shutil.copytree(ROOT / "examples", "examples")
-    exec(*blocks("docs/archives.md", "python"))
-    for program, *words in commands("docs/archives.md"):
-        status = cli(*words).status if program == "ckport" else subprocess.run([program, *words]).returncode
-        assert status == 0
+    follow("docs/archives.md")
     assert ckport.open("agent.safetensors")["worker", "kernel"].shape == (40, 30)
 
 

@@ -16,7 +16,8 @@ import safetensors.numpy
 
 import ckport
 from ckport.testing import FormatContract
-from support import bits, blocks, commands, floats
+from pages import follow
+from support import bits, floats
 
 pytestmark = pytest.mark.usefixtures("here")
 HYPERPARAMETERS = {"width": 5, "name": "é" * 300, "rates": [0.1, None]}
@@ -218,8 +219,7 @@ def test_only_hyperparameters_become_a_first_line():
     assert bits(eqx.tree_deserialise_leaves("plain.eqx", [floats(2)])[0]) == bits(floats(2))
 
 
-def test_the_manuals_example(cli):
-    exec(*blocks("docs/equinox.md", "python"), scope := {})
-    assert all(cli(*words[1:]).status == 0 for words in commands("docs/equinox.md"))
+def test_the_manuals_example():
+    scope = follow("docs/equinox.md")
     assert "layers/0/weight" in np.load("named.npz")
     assert eqx.tree_equal(scope["restored"], eqx.tree_deserialise_leaves("again.eqx", scope["model"]), scope["model"])

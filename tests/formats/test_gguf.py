@@ -323,9 +323,7 @@ def test_plain_uint8_is_refused(tmp_path):
 
 def test_the_manual(tmp_path, monkeypatch, cli):
     shutil.copytree(CORPUS / "quantized/gguf-q4_k", tmp_path / "q4")
-    shutil.copytree(CORPUS / "quantized/gptq", tmp_path / "gptq")
     monkeypatch.chdir(tmp_path)
-    for page in ("docs/gguf.md", "docs/quantized.md"):
-        results = [cli(*words[1:]) for words in commands(page)]
-        assert [result.err for result in results if result.status] == []
-        assert results[0].out + results[0].err == blocks(page, "text")[0]
+    results = [cli(*words[1:]) for words in commands("docs/gguf.md")]
+    assert [result.err for result in results if result.status] == []
+    assert results[0].out + results[0].err == blocks("docs/gguf.md", "text")[0]

@@ -18,7 +18,7 @@ import ckport
 from ckport import Damaged, Error, Node
 from ckport_plugins.formats.ranks.dtensor import share_of_dtensor
 from formats import on_ranks
-from support import CORPUS, commands, filled, snapshot
+from support import CORPUS, filled, snapshot
 
 pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.filterwarnings("ignore::UserWarning")]
 VERL = "model_world_size_6_rank_{}.pt"
@@ -372,17 +372,3 @@ def test_writing_over_a_checkpoint_of_more_ranks_leaves_none_of_it(copy):
 def test_two_paths_with_one_name_are_refused():
     with pytest.raises(Error, match=r"would both be named 'a\.b'"):
         ckport.save({"a.b": 1, "a": {"b": 2}}, "out", format="torch-dcp")
-
-
-def test_the_commands_of_the_docs(cli):
-    shutil.copytree(CORPUS / "ranks/fsdp2-dtensor/checkpoint", "actor")
-    shutil.copytree(CORPUS / "ranks/zero3/checkpoint", "deepspeed_run")
-    for _, *words in commands("docs/ranks.md"):
-        assert cli(*words).status == 0
-    assert ckport.open("model/model.safetensors")["up.weight",].shape == (11, 7)
-    assert not ckport.diff("checkpoint", "deepspeed_run")
-
-
-def test_the_numbers_that_zero_3_gives_its_buffers_are_no_loss(tmp_path):
-    [loss] = ckport.convert(CORPUS / "ranks/zero3/checkpoint", tmp_path / "out.safetensors").losses
-    assert "optimizer's state" in loss

@@ -5,15 +5,14 @@ import shlex
 import yaml
 
 import ckport
+from pages import follow
 from support import ROOT, blocks, floats
 
 
-def test_the_first_recipe_prints_what_the_manual_shows(archive, cli, monkeypatch):
-    manifest, session = (blocks("docs/migrate.md", language)[0] for language in ("toml", "console"))
-    archive.write(manifest)
+def test_the_first_recipe_prints_what_the_manual_shows(archive, monkeypatch):
+    archive.write(*blocks("docs/migrate.md", "toml"))
     monkeypatch.chdir(archive.root)
-    steps = [step.partition("\n") for step in session.split("$ ckport ")[1:]]
-    assert [cli(*command.split())[:2] for command, _, _ in steps] == [(0, output) for _, _, output in steps]
+    follow("docs/migrate.md")
 
 
 def test_the_ci_manifest_migrates_a_bucket_and_the_hook_checks_it(s3, archive, cli, monkeypatch):

@@ -17,7 +17,8 @@ import ckport
 from ckport import Error
 from ckport_plugins.transforms.lora import arithmetic
 from hub_models import tiny_llama
-from support import blocks, commands, floats
+from pages import follow
+from support import floats
 
 pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -269,14 +270,9 @@ def test_a_large_weight_takes_little_memory():
         np.testing.assert_allclose(ckpt["fc.weight"][::1000], rows / np.linalg.norm(rows, axis=1)[:, None], atol=1e-7)
 
 
-def test_the_page_on_editing(cli):
+def test_the_page_on_editing():
     train(model := tiny_llama())
     model.save_pretrained("base")
-    shown = ""
-    for _, *words in commands("docs/editing.md"):
-        status, out, err = cli(*words, "--strict")
-        assert status == 0, err
-        shown += out + err
-    assert [text for text in blocks("docs/editing.md", "text") if text not in shown] == []
+    follow("docs/editing.md")
     assert not ckport.diff("cut", "base")
     assert not ckport.diff("base", "steered", transforms=["lora adapter scale=0.5"], atol=1e-6)

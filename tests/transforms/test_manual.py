@@ -1,12 +1,11 @@
 """What docs/transforms.md shows, run."""
 
-import shlex
-
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import ckport
+from pages import follow
 from support import blocks, floats
 from trees import exact, result
 
@@ -18,12 +17,12 @@ def _in_an_empty_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_commands_do_what_the_text_says(cli):
+def test_the_commands_do_what_the_text_says():
     for step in range(5):
         params = {"body": np.full(2, step, "f4"), "head": floats(2)}
         ckport.save({"params": params, "opt_state": floats(3)}, "run", format=f"flax step={step}")
-    for command in blocks(PAGE, "sh"):
-        assert cli(*shlex.split(command)[1:]).status == 0
+    ckport.save({"fc": {"kernel": floats(4, 3), "lora_a": floats(4, 2), "lora_b": floats(2, 3)}}, "tuned.msgpack")
+    follow(PAGE)
     model, mean = ckport.load("model.safetensors"), ckport.load("mean.safetensors")
     assert {key: (value.dtype.name, value.tolist()) for key, value in model.items()} == {"body": ("bfloat16", [4, 4])}
     assert exact(mean) == exact({"body": np.full(2, 3, "f4"), "head": floats(2)})
