@@ -53,7 +53,8 @@ def test_without_a_config_the_shapes_tell_the_sizes_and_whether_the_head_is_tied
         "hf", "elsewhere/tied.orbax", transforms=["drop lm_head.weight", "port maxtext tie_word_embeddings=true"]
     )
     report = ckport.convert("elsewhere/tied.orbax", "again.safetensors", transforms=["port hf"])
-    assert ["no config.json" in each for each in report.notes] == [True]
+    assumption, lack = report.notes
+    assert "interleave=true" in assumption and "no config.json" in lack
     assert not ckport.diff("hf", "again.safetensors", transforms=["drop lm_head.weight"])
 
 
