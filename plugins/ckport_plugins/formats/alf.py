@@ -12,6 +12,7 @@ from typing import Any, TypeGuard
 
 from ckport import Checkpoint, Context, Damaged, Data, Error, Format, Location, Node, Step, Tensor, argument, note
 
+from ..messages import within
 from .common.resuming import RunLayout, note_if_relabelled
 from .torch import Torch, read_torch, write_torch
 
@@ -158,11 +159,8 @@ def _merge(root: Node, file: Location, side: str, context: Context) -> None:
     if not file.exists():
         without = argument("src_format", f"alf {side[1:]}=false")
         raise Damaged(f"{file} is missing", remedy=f"To do without it, pass {without}.")
-    try:
+    with within(f"in {file}"):
         part = read_torch(file.decompressed.data(), context.registry, file=file).to_nodes()
-    except Damaged as error:
-        error.within(f"in {file}")
-        raise
     if not isinstance(part, Node) or part.kind.is_sequence:
         raise Damaged(f"{file} is not a dict of modules")
     for name, entries in part.items():

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from ckport import Checkpoint, Error, Pattern, Tensor, Transform, note
 
-from .common import checked_axis, chosen, is_named, listed, member
+from ..messages import listed
+from .common import checked_axis, chosen, is_named, member
 
 
 def transpose(axes: tuple[int, ...], *patterns: Pattern, optional: bool = False) -> Transform:

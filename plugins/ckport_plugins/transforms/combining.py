@@ -24,7 +24,8 @@ from ckport import (
 )
 from ckport.text import some
 
-from .common import exists, from_nodes, listed, located, stacked
+from ..messages import listed
+from .common import exists, from_nodes, located, stacked
 from .lora import has_lora_names
 
 _MOST_LISTED = 24

@@ -1,11 +1,9 @@
 """What several transforms need: choosing tensors, keeping the types of keys, and working on nested nodes."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ckport import Checkpoint, Error, Node, Path, Pattern, Tensor, quote_path
-from ckport.text import some
+from ckport import Checkpoint, Error, Node, Path, Pattern, Tensor
 
 
 def chosen(ckpt: Checkpoint, patterns: Sequence[Pattern], optional: bool) -> list[Path]:
@@ -108,18 +106,3 @@ def map_nodes(ckpt: Checkpoint, change: Callable[[Any], Any], at: Path = ()) -> 
 def children(value: object) -> Node:
     """A container's children; a leaf has none."""
     return value if isinstance(value, Node) else Node()
-
-
-def listed(paths: Iterable[Path], most: int = 3) -> str:
-    """`some` of the paths, as messages quote them."""
-    return some(map(quote_path, paths), most)
-
-
-@contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Add a path to an error, as `Checkpoint.map_tensors` does."""
-    try:
-        yield
-    except Error as error:
-        error.within(f"at {quote_path(path)}")
-        raise

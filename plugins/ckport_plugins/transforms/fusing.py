@@ -12,7 +12,8 @@ from itertools import accumulate, pairwise
 
 from ckport import Checkpoint, Error, Leaf, Path, Pattern, Tensor, Transform, quote_path
 
-from .common import checked_axis, member, naming, stacked
+from ..messages import at_path
+from .common import checked_axis, member, stacked
 from .name_matching import NUMBER, NameMatch, Placed, check_layer, find, rebuilt
 
 
@@ -142,7 +143,7 @@ def _depths(ckpt: Checkpoint, hits: Sequence[NameMatch], axis: int) -> dict[str,
     firsts: dict[str, Path] = {}
     for hit in hits:
         if tensor := ckpt.tensors.get(hit.path):
-            with naming(hit.path):
+            with at_path(hit.path):
                 checked_axis(tensor, axis)
             first = firsts.setdefault(hit.before, hit.path)
             if tensor.shape[axis] != ckpt.tensors[first].shape[axis]:
@@ -163,7 +164,7 @@ def _depths(ckpt: Checkpoint, hits: Sequence[NameMatch], axis: int) -> dict[str,
 def _scattered(ckpt: Checkpoint, hit: NameMatch, names: Sequence[str], cut: Callable[[Tensor], list[Tensor]]) -> Placed:
     """A tensor's pieces under the names. Any other leaf, such as a bias of None, is repeated."""
     leaf = ckpt[hit.path]
-    with naming(hit.path):
+    with at_path(hit.path):
         pieces: Sequence[Leaf] = cut(leaf) if isinstance(leaf, Tensor) else [leaf] * len(names)
     return list(zip(map(hit.renamed, names), pieces, strict=True))
 
@@ -189,7 +190,7 @@ def _gathered(
                 f"there is {quote_path(first.path)} but no {lacking}", remedy="Add a pattern that leaves it out."
             )
         leaves = tuple(ckpt[group[each].path] for each in members(first))
-        with naming(first.path):
+        with at_path(first.path):
             if all(isinstance(leaf, Tensor) for leaf in leaves):
                 leaves = (once(leaves),)
             elif len(set(map(repr, leaves))) > 1:

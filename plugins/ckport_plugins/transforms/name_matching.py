@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from ckport import Checkpoint, Error, Kind, Leaf, Path, Pattern, parse_path, path_text, quote_path
 
-from .common import listed, retyped
+from ..messages import listed
+from .common import retyped
 
 NUMBER = "{}"  # in a name, any layer's
 

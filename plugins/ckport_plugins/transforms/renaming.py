@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from ckport import Checkpoint, Error, Location, Path, Transform, parse_path, path_text, quote_path
 
 from ..gguf_blocks import is_label
+from ..messages import listed
 from ..text_files import decode_text_file
-from .common import listed, located, retyped
+from .common import located, retyped
 
 _WORD = re.compile(r"""#.*|"[^"]*"(?!\S)|'[^']*'(?!\S)|\S+""")
 _LARGEST = 1 << 24  # a larger file is a checkpoint that was named by mistake

@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 from ckport import Checkpoint, Data, Error, Pattern, Tensor, Transform, dtypes, note
 
-from .common import checked_axis, chosen, listed
+from ..messages import listed
+from .common import checked_axis, chosen
 from .config_updates import follow_sizes
 
 _CHUNK = 1 << 19

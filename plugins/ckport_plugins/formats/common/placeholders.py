@@ -1,7 +1,8 @@
 """What Flax, T5X and Orbax leave in a msgpack tree in place of an array that is stored in other files."""
 
-from ckport import Checkpoint, Path, quote_path
-from ckport.text import some
+from ckport import Checkpoint, Path
+
+from ...messages import listed
 
 GDA_PLACEHOLDER = "//GDAPlaceholder:"
 _PREFIXES = (GDA_PLACEHOLDER, "PLACEHOLDER://", "AGGREGATED://")
@@ -25,10 +26,10 @@ def missing_arrays(ckpt: Checkpoint) -> str | None:
     paths = []
     for path, leaf in ckpt.items():
         if type(leaf) is str and leaf.startswith(_PREFIXES):
-            paths.append(quote_path(path))
+            paths.append(path)
         elif type(leaf) is str and leaf in _DRIVERS and _is_driver_of_spec(ckpt, path):
-            paths.append(quote_path(path[:-1]))
-    return f"It has only references to {some(paths, 5)}, whose data is in other files." if paths else None
+            paths.append(path[:-1])
+    return f"It has only references to {listed(paths, 5)}, whose data is in other files." if paths else None
 
 
 def _is_driver_of_spec(ckpt: Checkpoint, path: Path) -> bool:

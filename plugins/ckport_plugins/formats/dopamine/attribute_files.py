@@ -5,6 +5,7 @@ from typing import Any
 
 from ckport import Checkpoint, Damaged, Location, Registry, Tensor
 
+from ...messages import within
 from ..npy import MAGIC, holds_dtype, read_npy, write_npy
 from ..pickle import Pickler, Protocol, read_pickle
 
@@ -54,10 +55,7 @@ def _file_name(attribute: str, iteration: int) -> str:
 
 def _read_attribute(file: Location, registry: Registry) -> Any:
     view = file.decompressed
-    try:
+    with within(f"in {file}"):
         if view.head.startswith(MAGIC):
             return read_npy(view.data(), registry)
         return read_pickle(view.data(), registry, file=file).to_nodes()
-    except Damaged as error:
-        error.within(f"in {file}")
-        raise

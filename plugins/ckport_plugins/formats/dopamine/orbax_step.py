@@ -10,6 +10,7 @@ from typing import Any
 
 from ckport import Damaged, Data, Error, Location, Tensor, check_limit
 
+from ...messages import within
 from ..msgpack import read_msgpack, write_msgpack
 
 _ITEM, _CONTENT = "replay", "replay/checkpoint.msgpack"
@@ -45,7 +46,7 @@ def holds(buffer: Mapping[str, Any]) -> bool:
 def read(directory: Location, iteration: int) -> dict[str, Any]:
     file = directory / f"{iteration}/{_CONTENT}"
     data, buffer = file.data(), {}
-    try:
+    with within(f"in {file}"):
         for name, value in _entries(data):
             if value.read(0, 1)[0] in _CONTAINER_TAGS:
                 buffer[name + _ENCODED] = Tensor("uint8", (value.size,), value)
@@ -53,9 +54,6 @@ def read(directory: Location, iteration: int) -> dict[str, Any]:
                 buffer[name] = read_msgpack(value)
         if not holds(buffer):
             raise Damaged("there are no transitions")
-    except Damaged as error:
-        error.within(f"in {file}")
-        raise
     return buffer
 
 

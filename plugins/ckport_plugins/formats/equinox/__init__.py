@@ -29,6 +29,7 @@ from ckport import (
 )
 from ckport.text import some
 
+from ...messages import within
 from ..common.json_file import parse_json, read_json
 from ..common.trailing_bytes import with_tail
 from ..npy import EQUINOX_SUFFIX, MAGIC, Header, has_further_array, holds_dtype, npy_header, npy_size
@@ -154,13 +155,10 @@ def _records(data: Data, at: int) -> Iterator[_Record]:
     while at < data.size and MAGIC.startswith(data.read(at, min(at + len(MAGIC), data.size))):
         check_limit("leaves", count := count + 1, "leaves")
         rest = data.slice(at)
-        try:
+        with within(f"in leaf {count - 1}"):
             header = Header.of(rest)
             size = npy_size(rest) if header.element is None else header.end
             content = rest.slice(len(header.text), size)
-        except Damaged as error:
-            error.within(f"in leaf {count - 1}")
-            raise
         yield _Record(header, content)
         at += size
 

@@ -9,6 +9,7 @@ from ckport import Checkpoint, Damaged, Data, Leaf, Location, Metadata, Opaque, 
 from ckport.text import some
 
 from ...gguf_blocks import BLOCK_TYPES, BlockType, unknown_label
+from ...messages import within
 from ..common.trailing_bytes import note_tail
 from .header import DTYPES, Header, TensorInfo, alignment_of, read_header
 
@@ -113,15 +114,12 @@ def _leaves(data: Data, header: Header) -> dict[Path, Leaf]:
     leaves: dict[Path, Leaf] = {}
     end = 0
     for info in header.tensors:
-        try:
+        with within(f"at {info.name!r:.80}"):
             size = _size(info)
             stored = body.slice(info.offset, limits[info.offset] if size is None else info.offset + size)
             if info.offset + stored.size > limits[info.offset]:
                 raise Damaged("its bytes overlap those of the next tensor")
             path, leaves[path] = _leaf(info, stored, header.big_endian)
-        except Damaged as error:
-            error.within(f"at {info.name!r:.80}")
-            raise
         end = max(end, info.offset + stored.size)
     note_tail(body.slice(min(end + -end % alignment, body.size)), "the last tensor")
     if unknown := [info for info in header.tensors if _size(info) is None and not header.big_endian]:

@@ -5,9 +5,9 @@ and as raw bytes, which keeps them apart from an ordinary uint8 tensor, for whic
 """
 
 from ckport import Checkpoint, Data, Error, Location, Path, Tensor, note, quote_path
-from ckport.text import some
 
 from ...gguf_blocks import BLOCK_TYPES, split_label, type_and_shape
+from ...messages import at_path, listed
 from .header import DTYPES, TensorInfo, alignment_of, encode_header
 from .reading import RECORD
 
@@ -33,11 +33,8 @@ def with_raw_blocks(ckpt: Checkpoint) -> Checkpoint:
                 padded = Data.join([tensor.data, Data.of(bytes(-tensor.nbytes % alignment))])
                 tensor = Tensor("uint8", (padded.size,), padded)
             tensors[path] = tensor.view(BLOCKS)
-            try:
+            with at_path(path):
                 type_and_shape(label, tensor)
-            except Error as error:
-                error.within(f"at {quote_path(path)}")
-                raise
         elif tensor.dtype == BLOCKS:
             raise Error(f"{quote_path(path)} is {BLOCKS}, which gguf cannot record", remedy="Drop it with a transform.")
     if not tensors:
@@ -61,14 +58,14 @@ def _is_native(ckpt: Checkpoint) -> bool:
 def note_ggml_limits(ckpt: Checkpoint) -> None:
     """The format has neither limit, and the `gguf` package reads such a file."""
     beyond = [
-        quote_path(path)
+        path
         for path, tensor in ckpt.tensors.items()
         if len(tensor_name(path).encode(errors="replace")) > _LONGEST_NAME or len(tensor.shape) > _MOST_AXES
     ]
     if beyond:
         note(
             f"llama.cpp will refuse the file, since it allows a name {_LONGEST_NAME} bytes and a tensor {_MOST_AXES} "
-            f"axes: {some(beyond)}."
+            f"axes: {listed(beyond)}."
         )
 
 

@@ -121,6 +121,6 @@ def weights_among(files: Iterable[str], suffixes: Collection[str] = SUFFIXES) ->
     return {file: found[file] for file in sorted(found, key=rank)}
 
 
-def listed(names: Iterable[str], most: int = 3) -> str:
+def some_sorted(names: Iterable[str], most: int = 3) -> str:
     """`some` of the names, in an order that does not depend on the store."""
     return some(sorted(names), most)

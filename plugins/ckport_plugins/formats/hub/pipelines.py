@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from ckport import Checkpoint, Error, Leaf, Location, Path, Tensor, note, quote_path
 
-from .names import SAFETENSORS, SUFFIXES, Name, listed
+from .names import SAFETENSORS, SUFFIXES, Name, some_sorted
 from .reading import Model, Origin, find_models
 
 
@@ -15,7 +15,7 @@ def components(ckpt: Checkpoint, origin: Origin) -> Iterator[tuple[str, Model, C
             directories = (f"{origin.directory}/{prefix}" for prefix in origin.models)
             raise Error(
                 f"a pipeline holds only tensors in its components, and {quote_path(path)} is not one",
-                remedy=f"To convert one component, name its directory: {listed(directories)}.",
+                remedy=f"To convert one component, name its directory: {some_sorted(directories)}.",
             )
     for prefix, model in origin.models.items():
         component = prefix.removesuffix("/")
@@ -34,7 +34,8 @@ def refuse_other_pipeline(target: Location, names: Mapping[str, Name]) -> None:
             orphans.append(prefix + file)
     if orphans:
         raise Error(
-            f"it holds a pipeline with {listed(orphans)}, which the result lacks", remedy="Choose another directory."
+            f"it holds a pipeline with {some_sorted(orphans)}, which the result lacks",
+            remedy="Choose another directory.",
         )
 
 

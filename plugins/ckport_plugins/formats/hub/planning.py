@@ -9,7 +9,7 @@ from ...model_config import by_name
 from . import pipelines, shards
 from .contents import TEXT, Contents, has_weights_suffix, holds_weights, is_training_state, survey
 from .destination import note_rivals, settle_config, with_cast_dtype
-from .names import ADAPTER, BIN, Name, listed, suffix_of, weights_among
+from .names import ADAPTER, BIN, Name, some_sorted, suffix_of, weights_among
 from .reading import Companions, Origin
 from .weights import Weights
 
@@ -108,7 +108,9 @@ def _components(ckpt: Checkpoint, origin: Origin, suffix: str) -> dict[str, Weig
     for prefix, model, component in pipelines.components(ckpt, origin):
         attributes = {**model.ckpt.metadata.attributes, **ckpt.metadata.attributes}
         if suffix == BIN and (lost := attributes.keys() - {"format"}):
-            note(f"The attributes {listed(lost)} of {prefix} were left out: torch has no place for them.", loss=True)
+            note(
+                f"The attributes {some_sorted(lost)} of {prefix} were left out: torch has no place for them.", loss=True
+            )
         found[prefix] = Weights(model.name, by_name(component), by_name(model.ckpt), attributes)
     return found
 
@@ -131,16 +133,16 @@ def _take_along(plan: Plan, origin: Origin, contents: Contents) -> None:
     if origin.is_whole:
         origin.note_further_weights(origin.further_weights, loss=False)
     if is_changed and contents.weights:
-        stale = f"The transforms were not applied to {listed(contents.weights)}, which went along unchanged."
+        stale = f"The transforms were not applied to {some_sorted(contents.weights)}, which went along unchanged."
         if any(map(is_training_state, contents.weights)):
             stale += f" {argument('dst_format', 'training_state=false')} leaves out what only resuming needs."
         note(stale, loss=True)
     if copies := contents.copies + (contents.exports if is_changed else []):
-        note(f"The other copies of the model in {source} were neither converted nor copied: {listed(copies)}.")
+        note(f"The other copies of the model in {source} were neither converted nor copied: {some_sorted(copies)}.")
     if contents.steps:
-        note(f"The training steps in {source} were neither converted nor copied: {listed(contents.steps)}.")
+        note(f"The training steps in {source} were neither converted nor copied: {some_sorted(contents.steps)}.")
     if contents.unreadable:
-        note(f"What is unreadable or a loop in {source} was not copied: {listed(contents.unreadable)}.", loss=True)
+        note(f"What is unreadable or a loop in {source} was not copied: {some_sorted(contents.unreadable)}.", loss=True)
 
 
 def _config_beside(origin: Origin | None) -> Data | None:

@@ -11,7 +11,7 @@ from ckport import Checkpoint, Damaged, Data, Error, Location, Metadata, note
 from ..common.json_file import read_json
 from . import shards
 from .contents import TEXT, holds_weights, subdirectories, survey
-from .names import PIPELINE_INDEX, Name, listed, shard_position, suffix_of, weights_among
+from .names import PIPELINE_INDEX, Name, shard_position, some_sorted, suffix_of, weights_among
 
 # Opening must stay cheap beside a tree of logs or data. A writer surveys the whole directory.
 _MOST_LOOKS = 24
@@ -53,7 +53,7 @@ class Origin:
     def note_further_weights(self, files: list[str], *, loss: bool) -> None:
         """A reader cannot know the destination, so it notes a loss, which a writer that carries the files withdraws."""
         if files:
-            note(f"Only the model in {self.directory} was read, not {listed(files)}.", loss=loss)
+            note(f"Only the model in {self.directory} was read, not {some_sorted(files)}.", loss=loss)
 
 
 class Companions(dict[str, Data]):
@@ -90,7 +90,7 @@ def read_directory(directory: Location, readers: Mapping[str, shards.ReadFile], 
         file = default_file(candidates)
         if file is None:
             raise Error(
-                f"it holds several variants: {listed(prefix + name for name in candidates)}", remedy="Name one."
+                f"it holds several variants: {some_sorted(prefix + name for name in candidates)}", remedy="Name one."
             )
         read = partial(shards.read, read_file=readers[suffix_of(file)])
         place = directory / f"{prefix}{file}"
@@ -119,7 +119,7 @@ def _joined(pipeline: Origin) -> Checkpoint:
         for path, leaf in model.ckpt.items()
     }
     lacking = _components_without_weights(pipeline)
-    missing = f"It lacks the weights of {listed(lacking)}, which its {PIPELINE_INDEX} lists." if lacking else None
+    missing = f"It lacks the weights of {some_sorted(lacking)}, which its {PIPELINE_INDEX} lists." if lacking else None
     return Checkpoint(leaves, metadata=Metadata(partial=missing))
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ckport import Checkpoint, Damaged, Error, Leaf, Location, Metadata, Path, Tensor, argument, note, quote_path
 
+from ...messages import within
 from ..common.json_file import read_json
 from .names import Name, index_names, is_index, shard_position, whole_name
 
@@ -95,11 +96,8 @@ def _read_shards(file: Location, read_file: ReadFile) -> Checkpoint:
 
 def read_part(file: Location, read_file: ReadFile) -> Checkpoint:
     """Read one of several files, so that damage says which."""
-    try:
+    with within(f"in {file}"):
         return read_file(file)
-    except Damaged as error:
-        error.within(f"in {file}")
-        raise
 
 
 def split(ckpt: Checkpoint, most: int | None) -> list[list[Path]]:

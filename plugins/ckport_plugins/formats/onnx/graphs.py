@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ckport import Damaged, Data, Node, Tensor, check_limit
+from ckport import Data, Node, Tensor, check_limit
 
+from ...messages import within
 from ..common.protobuf import Message, signed
 from .tensors import NAME, SPARSE_VALUES, TensorReader, strings
 
@@ -46,11 +47,8 @@ class Weights:
         for each in graph.messages(_SPARSE_INITIALIZERS):
             named.append((self._tensors.sparse, each, each.message(SPARSE_VALUES).text(NAME)))
         for read, proto, name in named:
-            try:
+            with within(f"at {name!r:.80}"):
                 yield name, read(proto)
-            except Damaged as error:
-                error.within(f"at {name!r:.80}")
-                raise
         yield from self._of_nodes(graph.parts(_NODES), depth)
 
     def _of_nodes(self, nodes: list[Data], depth: int) -> Named:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ckport import Damaged, Data, Kind, Location, Node, Opaque, Tensor, dtypes, note
 
+from ...messages import within
 from ..common.arrays import nested
 from ..common.protobuf import Message, signed, widened
 
@@ -89,11 +90,8 @@ class TensorReader:
             raise Damaged("its data is external, but no file is named")
         data = (self._directory / posixpath.normpath(place["location"])).data()
         start, length = _count(place.get("offset") or "0"), _count(place.get("length") or "0") or size
-        try:
+        with within(f"in {place['location']}"):
             return data.slice(start, start + length)
-        except Damaged as error:
-            error.within(f"in {place['location']}")
-            raise
 
 
 def _shape(proto: Message, field: int) -> list[int]:

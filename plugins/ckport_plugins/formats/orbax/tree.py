@@ -28,6 +28,7 @@ from ckport import (
     quote_path,
 )
 
+from ...messages import within
 from ..common.json_file import read_json
 from ..common.placeholders import missing_arrays, path_in_spec
 from ..msgpack import looks_like_msgpack, read_msgpack
@@ -191,11 +192,8 @@ class Tree:
     def _aggregate(self) -> Any:
         file = self._directory / AGGREGATE
         data = file.data()
-        try:
+        with within(f"in {file}"):
             return read_msgpack(data, file=file)
-        except Damaged as error:
-            error.within(f"in {file}")
-            raise
 
     @cached_property
     def string_files(self) -> list[Location]:

@@ -2,8 +2,9 @@
 
 import math
 
-from ckport import Checkpoint, Empty, Path, Tensor, quote_path
-from ckport.text import some
+from ckport import Checkpoint, Empty, Path, Tensor
+
+from ...messages import listed
 
 
 def missing_part(ckpt: Checkpoint) -> str | None:
@@ -14,13 +15,13 @@ def missing_part(ckpt: Checkpoint) -> str | None:
             continue
         name = kind.name.rpartition(".")[2]
         if name in _IS_WHOLE and not _IS_WHOLE[name](ckpt, path):
-            cut.append(quote_path(path))
+            cut.append(path)
         elif name in ("NDArrayWrapper", "ZNDArrayWrapper"):
-            outside.append(quote_path(path))
+            outside.append(path)
     if cut:
-        return f"It holds only one rank's piece of {some(cut, 5)}."
+        return f"It holds only one rank's piece of {listed(cut, 5)}."
     if outside:
-        return f"joblib saved {some(outside, 5)} in files of their own."
+        return f"joblib saved {listed(outside, 5)} in files of their own."
     if _is_zero_partition(ckpt):
         return "It is the file of one rank of DeepSpeed's ZeRO, which spreads the weights over all ranks."
     return None

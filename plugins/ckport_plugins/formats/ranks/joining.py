@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ckport import Checkpoint, Damaged, Error, Node, Path, Registry, Tensor, note, quote_path
-from ckport.text import some
+from ckport import Checkpoint, Damaged, Node, Path, Registry, Tensor, note, quote_path
 
+from ...messages import listed, within
 from ..common.pieces import Gap, Share, tiled
 from .dtensor import share_of_dtensor
 from .names import Rank, RankSet, incomplete
@@ -36,21 +36,18 @@ class Ranks:
             return value
         if value.kind.name.startswith("torch.") and class_of(value) in _SHARES:
             self.are_distributed = True
-            try:
+            with within(f"at {quote_path(path)} in {file}"):
                 return _SHARES[class_of(value)](value, file)
-            except Error as error:
-                error.within(f"at {quote_path(path)} in {file}")
-                raise
         return Node(value.kind, {key: self._with_shares(child, (*path, key), file) for key, child in value.items()})
 
     def joined(self) -> Checkpoint:
         ckpt = Checkpoint.from_tree(self._join(self.trees, ()))
         if self._replicas:
-            listed = some(map(quote_path, self._replicas))
-            note(f"Tensors that are not distributed were taken for replicas, and read from the first rank: {listed}.")
+            names = listed(self._replicas)
+            note(f"Tensors that are not distributed were taken for replicas, and read from the first rank: {names}.")
         if self._unequal:
-            listed = some(map(quote_path, self._unequal))
-            note(f"What differs between the ranks, but is not distributed, has a key for each rank: {listed}.")
+            names = listed(self._unequal)
+            note(f"What differs between the ranks, but is not distributed, has a key for each rank: {names}.")
         return ckpt
 
     def _join(self, values: dict[Rank, Any], path: Path) -> Any:

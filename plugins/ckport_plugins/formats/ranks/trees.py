@@ -2,19 +2,17 @@
 
 from typing import Any
 
-from ckport import Checkpoint, Damaged, Error, Location, Node, Registry
+from ckport import Checkpoint, Damaged, Location, Node, Registry
 
+from ...messages import within
 from ..pickle import is_count
 from ..torch import read_torch
 
 
 def read_rank(file: Location, registry: Registry) -> Checkpoint:
     """One file of a set, so that an error says which."""
-    try:
+    with within(f"in {file}"):
         return read_torch(file.data(), registry, file=file)
-    except Error as error:
-        error.within(f"in {file}")
-        raise
 
 
 def field(value: Any, *keys: str | int) -> Any:

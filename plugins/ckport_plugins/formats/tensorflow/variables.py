@@ -13,6 +13,7 @@ from typing import Any
 
 from ckport import Damaged, Data, Error, Location, Opaque, Tensor, check_limit, dtypes
 
+from ...messages import within
 from ..common.crc32c import crc32c
 from ..common.protobuf import Message, varint, widened
 from ..common.trailing_bytes import is_padding, note_tail
@@ -184,11 +185,8 @@ def _v1_elements(block: Block, stored: Data, dtype: str, count: int) -> Data:
 def _assemble(pieces: list[Piece], shape: Shape, name: str) -> Tensor:
     if not pieces:
         raise Damaged(f"'{name}' has no slices")
-    try:
+    with within(f"at '{name}'"):
         return Tensor.from_pieces(pieces[0][1].dtype, shape, pieces)
-    except Damaged as error:
-        error.within(f"at '{name}'")
-        raise
 
 
 def _joined_strings(slices: list[tuple[Shape, list[bytes]]], shape: Shape, name: str) -> Any:

@@ -7,9 +7,10 @@ chunks. Nothing gives the whole shapes or the number of ranks.
 import re
 from typing import Any
 
-from ckport import Checkpoint, Damaged, Error, Location, Metadata, Tensor, argument, note
+from ckport import Checkpoint, Damaged, Location, Metadata, Tensor, argument, note
 from ckport.text import some
 
+from ...messages import within
 from ..common.json_file import parse_json
 from ..common.pieces import Gap, Piece, Shape, tiled
 from ..hub.names import weights_among
@@ -45,14 +46,11 @@ def read(source: Location, *, partial: bool) -> Checkpoint:
     pieces: dict[str, list[Piece]] = {}
     attributes: dict[str, str] = {}
     for name in shards:
-        try:
+        with within(f"in {name}"):
             shard = read_safetensors((directory / name).data())
             offsets = parse_json(shard.metadata.attributes.get(_OFFSETS, "{}").encode(), f"its {_OFFSETS}")
             for (key,), tensor in shard.tensors.items():
                 pieces.setdefault(str(key), []).append(Piece(_offsets_of(offsets, str(key), tensor), tensor, name))
-        except Error as error:
-            error.within(f"in {name}")
-            raise
         attributes |= {key: text for key, text in shard.metadata.attributes.items() if key not in (_OFFSETS, _VERSION)}
     tensors = {(key,): _whole(key, each, absent) for key, each in pieces.items()}
     if (missing := _what_is_missing(shards, ranks, absent)) is not None and not partial:

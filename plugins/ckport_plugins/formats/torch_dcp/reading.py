@@ -10,7 +10,6 @@ from ckport import (
     Checkpoint,
     Damaged,
     Data,
-    Error,
     Kind,
     Location,
     Metadata,
@@ -23,6 +22,7 @@ from ckport import (
 )
 from ckport.text import some
 
+from ...messages import within
 from ..common.pieces import Gap, Piece, tiled
 from ..common.trailing_bytes import note_tail
 from ..safetensors import read_safetensors
@@ -142,11 +142,8 @@ class _DataFiles:
         """Every chunk's place is the start of the header, which has the real ones."""
         if place.file not in self._safetensors:
             data = self._file(place.file).data()
-            try:
+            with within(f"in {place.file}"):
                 self._safetensors[place.file] = read_safetensors(data.slice(place.start))
-            except Error as error:
-                error.within(f"in {place.file}")
-                raise
         return self._safetensors[place.file]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from ckport import Checkpoint, Damaged, Error, Location, Node, Registry, Tensor, argument, quote_path
 
+from ...messages import within
 from ...trax_state import Layout
 from ..npy import Header, holds_dtype, write_npy
 from ..pickle import Pickler, Protocol, read_pickle
@@ -59,11 +60,8 @@ def gather(main: Location, base: Checkpoint, registry: Registry, slots: bool) ->
 
 
 def _read_shard(file: Location, registry: Registry) -> Node:
-    try:
+    with within(f"in {file}"):
         shard = read_pickle(file.decompressed.data(), registry).to_nodes()
-    except Damaged as error:
-        error.within(f"in {file}")
-        raise
     if not isinstance(shard, Node) or not shard.kind.is_sequence:
         raise Damaged(f"{file} is not a list of weights")
     return shard
@@ -74,14 +72,11 @@ def _read_sidecar(file: Location) -> Iterator[Tensor]:
     if file.decompressed is file:
         raise Damaged(f"{file} is not a gzip file")
     while rest.size:
-        try:
+        with within(f"in {file}"):
             header = Header.of(rest)
             if header.element is None:
                 raise Damaged("an array holds objects, where Trax writes only numbers")
             yield header.value(rest.slice(len(header.text), header.end))
-        except Damaged as error:
-            error.within(f"in {file}")
-            raise
         rest = rest.slice(header.end)
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from ckport import Error, Location, dtypes
 from ckport.text import suggest
 
+from ...messages import within
 from .axes import REST, Axis, parse_axes
 from .expressions import Expression
 from .lines import Block, Scanner, blocks_of
@@ -83,7 +83,7 @@ def parse(content: bytes, file: str, include: Includer | None = None) -> Map:
     found = Map(file, tuple(parser.statements))
     sizes = {each.name for each in found.all(Definition) if each.keyword != "let"}
     for rule in found.all(Rule):
-        with _blaming(rule.line):
+        with within(f"in {rule.line}"):
             rule.check(sizes)
     if not found.all(Rule) and not found.all(KeepTheRest):
         raise Error(f"{file} has no rules", remedy="Write one a line, as in `fc.weight [out in] = fc/kernel [in out]`.")
@@ -122,7 +122,7 @@ class _Parser:
             scanner = Scanner(block.code)
             keyword = scanner.take(_KEYWORD)
             is_header = block.is_header
-            with _blaming(block.line):
+            with within(f"in {block.line}"):
                 if self._count > _MOST_STATEMENTS:
                     raise Error(f"the map has more than {_MOST_STATEMENTS:,} statements.")
                 if (scopes and not is_header) or (is_header and block is blocks[-1] and not block.body):
@@ -156,15 +156,6 @@ def _every(blocks: list[Block]) -> Iterator[Block]:
     for block in blocks:
         yield block
         yield from _every(block.body)
-
-
-@contextmanager
-def _blaming(line: Line) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        error.within(f"in {line}")
-        raise
 
 
 def _check_version(text: str) -> None:

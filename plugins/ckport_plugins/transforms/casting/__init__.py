@@ -7,7 +7,8 @@ from typing import Any
 
 from ckport import Checkpoint, Error, Path, Pattern, Tensor, Transform, dtypes, note, path_text, quote_path
 
-from ..common import chosen, is_named, listed
+from ...messages import listed
+from ..common import chosen, is_named
 from . import rounding, tables
 from .narrow_floats import carrier
 

@@ -5,9 +5,9 @@ import re
 
 from ckport import Checkpoint, Error, Leaf, Location, Path, Tensor, Transform, argument, dtypes, note, quote_path
 
+from ...messages import listed
 from ...model_config import CONFIG, Config, parse_config, read_config
 from ..casting import cast, dtype_named
-from ..common import listed
 from .ggml import ggml
 from .mxfp4 import mxfp4
 from .packed import compressed_tensors, gptq_and_awq

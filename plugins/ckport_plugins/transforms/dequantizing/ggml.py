@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ckport import Checkpoint, Error, Tensor
 
 from ...gguf_blocks import BLOCK_TYPES, split_label, type_and_shape
-from ..common import naming
+from ...messages import at_path
 from .rows import by_rows
 from .weights import Settings, Weight
 
@@ -21,7 +21,7 @@ def ggml(ckpt: Checkpoint, settings: Settings) -> Iterator[Weight]:
     for path, blocks in ckpt.tensors.items():
         if blocks.dtype == "uint8" and (labelled := split_label(path)):
             own, label = labelled
-            with naming(path):
+            with at_path(path):
                 values = _values(blocks, label) if label in BLOCK_TYPES and _has_arithmetic(label) else None
             yield Weight(own, values, (path,))
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ckport import Checkpoint, Tensor
 
-from ..common import naming
+from ...messages import at_path
 from .rows import by_rows, powers_of_two
 from .settings import method_of
 from .weights import Settings, Weight, misfit, needed
@@ -28,7 +28,7 @@ def mxfp4(ckpt: Checkpoint, settings: Settings) -> Iterator[Weight]:
         scale_path = (*path[:-1], f"{stem}scales")
         if scale_path not in ckpt and method_of(settings) != "mxfp4":
             continue
-        with naming(path):
+        with at_path(path):
             scales = needed(ckpt, scale_path)
             if (
                 len(blocks.shape) < 3

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckport import Checkpoint, Error, Path, Tensor, dtypes, note
 
-from ..common import naming
+from ...messages import at_path
 from .rows import Groups, affine, by_rows, matrix, unpacked
 from .settings import method_of, weight_settings
 from .weights import Settings, Weight, beside, ceil_div, misfit, name_of, needed
@@ -32,7 +32,7 @@ _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight columns lies in i
 def gptq_and_awq(ckpt: Checkpoint, settings: Settings) -> Iterator[Weight]:
     for path in (path for path in ckpt.tensors if name_of(path) == "qweight"):
         parts = tuple(beside(path, name) for name in ("qweight", "qzeros", "scales", "g_idx"))
-        with naming(path):
+        with at_path(path):
             words, zeros, scales = (needed(ckpt, each) for each in parts[:3])
             are_matrices = all(len(each.shape) == 2 and each.nbytes for each in (words, zeros, scales))
             if not are_matrices or {words.dtype, zeros.dtype} != {"int32"} or not dtypes.is_float(scales.dtype):
@@ -93,7 +93,7 @@ def _awq_columns(words: Array) -> Array:
 def compressed_tensors(ckpt: Checkpoint, settings: Settings) -> Iterator[Weight]:
     for path in (path for path in ckpt.tensors if name_of(path) == "weight_packed"):
         parts = tuple(beside(path, f"weight_{word}") for word in ("packed", "scale", "shape", "zero_point", "g_idx"))
-        with naming(path):
+        with at_path(path):
             values = _compressed(ckpt, parts, settings)
         yield Weight(beside(path, "weight"), values, parts)
 

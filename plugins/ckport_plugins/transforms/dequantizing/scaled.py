@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ckport import Checkpoint, Path, Tensor, note
 
-from ..common import naming
+from ...messages import at_path
 from .rows import Groups, affine, matrix, repeated
 from .settings import method_of, weight_settings
 from .weights import Settings, Weight, beside, ceil_div, misfit, name_of, needed
@@ -28,7 +28,7 @@ def scaled(ckpt: Checkpoint, settings: Settings) -> Iterator[Weight]:
         found = [beside(path, each) for each in names if beside(path, each) in ckpt.tensors]
         is_promised = is_float8 and name == "weight" and bool(method_of(settings))
         if found or is_promised:
-            with naming(path):
+            with at_path(path):
                 yield _weight(ckpt, path, found[0] if found else beside(path, names[0]), settings)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ckport import Checkpoint, Data, Error, Leaf, Path, Tensor
 
-from ..common import naming
+from ...messages import at_path
 from .rows import Groups, affine, repeated
 from .weights import Settings, Weight, beside, name_of
 
@@ -17,7 +17,7 @@ def torch_tensors(ckpt: Checkpoint, settings: Settings) -> Iterator[Weight]:
     for path, tensor in ckpt.tensors.items():
         if name_of(path) == "int_repr":
             parts = tuple(beside(path, name) for name in ("int_repr", "scale", "zero_point", "axis"))
-            with naming(path):
+            with at_path(path):
                 values = _values(tensor, *(ckpt.get(each) for each in parts[1:]))
             yield _in_its_layer(ckpt, _parent(path), values, parts)
         elif name_of(path) == "0" and _packing_layer(_parent(path)) is not None:  # a Linear of dtype=torch.float16

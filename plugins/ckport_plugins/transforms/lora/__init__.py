@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ckport import Checkpoint, Context, Path, Transform, note
 
-from ..common import naming
+from ...messages import at_path
 from ..config_updates import follow_sizes
 from . import arithmetic
 from .adapter import Adapter, has_lora_names, open_adapter
@@ -38,16 +38,16 @@ def _merged(base: Checkpoint, adapter: Adapter, scale: float) -> Checkpoint:
         model.load(name, tensor)
     for module, (rows, values) in adapter.tokens.items():
         weight = model.weight_of(module)
-        with naming(weight.path):
+        with at_path(weight.path):
             weight.value = arithmetic.with_rows(weight.value, rows, values)
     for layer in adapter.layers:
         weight = model.weight_of(layer.module)
-        with naming(weight.path):
+        with at_path(weight.path):
             factor = layer.scaling * scale
             weight.changes.append(arithmetic.low_rank(layer, weight.value, factor, model.is_transposed(layer)))
         if layer.bias is not None:
             bias = model.bias_of(layer.module)
-            with naming(bias.path):
+            with at_path(bias.path):
                 bias.changes.append(arithmetic.bias_change(layer.bias, bias.value, factor))
     if adapter.config.get("task_type") in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS") and model.has_new_tensors:
         note("The adapter brings a new head. Load the result with that task's class and number of labels.")

@@ -4,7 +4,7 @@ import math
 
 from ckport import argument, note
 
-from ..common import listed
+from ...messages import listed
 from .fused import Fusions, Part
 from .names import Model, Name
 

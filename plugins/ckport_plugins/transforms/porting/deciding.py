@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ckport import Error, Path, Pattern, argument, note, path_text
 
-from ..common import listed
+from ...messages import listed
 from .layouts import MEANINGS, Layout, Shape, layouts
 from .names import Name
 

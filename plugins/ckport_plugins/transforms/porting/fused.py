@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ckport import Error, Tensor, note, quote_path
 
-from ..common import listed
+from ...messages import listed
 from .names import Model, Name
 
 

@@ -4,7 +4,7 @@ import re
 
 from ckport import Checkpoint, Context, Path, Transform, note
 
-from ..common import listed
+from ...messages import listed
 from .names import Name, Names, assemble, flax_names, has_collections, is_statistic, pair, require_model
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from ckport import Checkpoint, Context, Path, Tensor, Transform, note
 
-from ..common import listed
+from ...messages import listed
 from .attention import attention, merge_heads
 from .deciding import Patterns, Weight, decide
 from .flattening import warn_of_flattening

@@ -5,7 +5,8 @@ from typing import Any
 
 from ckport import Checkpoint, Error, Node, Path, Transform, note
 
-from ..common import children, from_nodes, listed
+from ...messages import listed
+from ..common import children, from_nodes
 
 _LEVEL = "energy_model"
 

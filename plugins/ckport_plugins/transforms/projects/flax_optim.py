@@ -16,7 +16,8 @@ from typing import Any
 
 from ckport import Checkpoint, Data, Error, Kind, Node, Path, Tensor, Transform, note, quote_path
 
-from ..common import children, from_nodes, independent, listed
+from ...messages import listed
+from ..common import children, from_nodes, independent
 from .prelinen import renumbered
 
 _AUTOMATIC = re.compile(r"([A-Z_]\w*)_(\d+)")  # a class's name and a number

@@ -11,7 +11,8 @@ from typing import Any
 
 from ckport import Checkpoint, Error, Kind, Node, Path, Transform, note
 
-from ..common import children, listed, map_nodes
+from ...messages import listed
+from ..common import children, map_nodes
 
 NUMBERED = re.compile(r"(.*)_(\d+)$")
 _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")

@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 from ckport import Checkpoint, Error, Path, Tensor, Transform, note, quote_path
 
+from ...messages import listed
 from ...trax_state import weights_path
-from ..common import independent, listed
+from ..common import independent
 
 
 class _Weight(NamedTuple):
