@@ -344,3 +344,9 @@ def test_optional_needs_may_all_be_lacking():
 def test_a_name_that_is_not_utf8_is_refused_and_not_garbled():
     message = refusal("w = café".encode("cp1252"), {"w": normal(2)})
     assert "line 1" in message and "UTF-8" in message
+
+
+def test_each_checkpoint_that_a_program_reads_warns_of_its_own_rounding():
+    for _ in range(2):
+        with pytest.warns(ckport.Note, match="cannot be undone"):
+            mapped("w = k  times 0.3", {"w": normal(1000)})

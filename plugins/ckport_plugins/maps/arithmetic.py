@@ -73,7 +73,7 @@ class Arithmetic:
         return dtype if dtypes.itemsize(dtype) >= 4 or (only_shifts and dtype == "bfloat16") else "float32"
 
 
-@dataclass
+@dataclass(eq=False)
 class _Calculation:
     """One rule's steps, as a function of blocks that tries the way back on each."""
 
@@ -111,4 +111,4 @@ class _Calculation:
             self.seen, self.inexact = self.seen + seen, self.inexact + inexact
             if self.inexact:
                 text = f"Rounding to {self.dtype} cannot be undone for {self.inexact:,} of {self.seen:,} elements"
-                note(f"{text}, in {self.rule}.", loss=True, topic=f"{self.rule} {self.dtype}")
+                note(f"{text}, in {self.rule}.", loss=True, topic=self)
