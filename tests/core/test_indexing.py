@@ -84,3 +84,9 @@ def test_numpy_takes_a_tensor():
     assert (len(tensor), np.stack([tensor, tensor]).shape) == (2, (2, 2))
     assert (int(Tensor.from_array(np.int64(7))), float(tensor.slice(0, 1, 2))) == (7, 2)
     assert Tensor.from_array(np.float32(0)) and Tensor.from_array(np.zeros(0))
+
+
+def test_a_tensor_without_axes_is_not_taken_for_an_empty_one():
+    assert [row.tolist() for row in TENSORS[0]] == ARRAY.tolist()
+    with pytest.raises(TypeError, match="without axes"):
+        sum(Tensor.from_array(np.float32(3)))

@@ -143,7 +143,7 @@ class Location:
 
     @property
     def decompressed(self) -> Location:
-        """This location with its gzip, bzip2, xz or zstd layer taken off, into a temporary file; or else itself."""
+        """This location with one layer of compression taken off, into a temporary file; or else itself."""
         return _without_layer(self, is_preview=False)
 
     def create(

@@ -233,6 +233,10 @@ class Tensor:
             raise TypeError("a Tensor without axes has no len()")
         return self.shape[0]
 
+    def __iter__(self) -> Iterator[Any]:
+        """Its rows. Left to `__getitem__`, a tensor without axes would pass for an empty one."""
+        return map(self.__getitem__, range(len(self)))
+
     def __int__(self) -> int:
         return int(self._item())
 

@@ -18,7 +18,7 @@ from ..._ir.paths import Path
 from ..._ir.text import some
 from ..inputs import Opened, Run
 from ..operation import Operation
-from . import sniffing
+from . import diagnosing, sniffing
 from .nesting import grafted, reason
 from .series import all_series
 
@@ -125,7 +125,7 @@ class Contents:
         likeliest = sorted(members, key=lambda it: (any(each.has_suffix(it.name) for each in formats), it.data().size))
         return Error(
             f"it is a {self._kind.name} archive with no checkpoint in it",
-            [f"{file}: {reason(sniffing.unknown(file, self._operation))}" for file in likeliest[-1:]],
+            [f"{file}: {reason(diagnosing.unknown(file, self._operation))}" for file in likeliest[-1:]],
             remedy=f"It holds {some(files, 5) or 'nothing'}.",
         )
 

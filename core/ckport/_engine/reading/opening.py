@@ -24,7 +24,7 @@ from .. import names
 from ..inputs import Choice, Opened, Run
 from ..names import Series
 from ..operation import Operation
-from . import completeness, parsing, runs, series, sniffing
+from . import completeness, diagnosing, parsing, runs, series, sniffing
 from .contents import Contents
 from .nesting import Nesting, advice, grafted
 
@@ -212,7 +212,7 @@ class Source:
     def _read(self, place: Location, wanted: BoundFormat | None) -> Opened:
         with explaining("read", place):
             if not place.exists():
-                raise sniffing.unknown(place, self._operation)
+                raise diagnosing.unknown(place, self._operation)
             if wanted is None:
                 return parsing.read_detected(place, self._options, self._operation)
             return parsing.read(place, wanted, self._operation)

@@ -14,7 +14,7 @@ from ..._ir.notes import argument
 from .. import record
 from ..inputs import Opened
 from ..operation import Operation
-from . import completeness, sniffing
+from . import completeness, diagnosing, sniffing
 
 _FOR_THE_BASE = ("record", "nested", "names")  # the options that a refined format gets too
 
@@ -23,7 +23,7 @@ def read_detected(place: Location, options: Mapping[str, Any], operation: Operat
     """Read in the format that claims the place, and then in each that refines what has been read."""
     found = sniffing.identify(place, operation)
     if found is None:
-        raise sniffing.unknown(place, operation)
+        raise diagnosing.unknown(place, operation)
     entry, plain = found
     opened = _parse(Location(plain), operation.bind(entry, options), None)
     while better := sniffing.refinement(opened.format.entry, opened.location, opened.checkpoint, operation):
@@ -41,7 +41,7 @@ def read(place: Location, wanted: BoundFormat, operation: Operation) -> Opened:
     while not sniffing.claims(entry, place, operation) and place.decompressed is not place:
         place = place.decompressed
     if place.is_file() and not place.head:
-        raise sniffing.unknown(place, operation)
+        raise diagnosing.unknown(place, operation)
     try:
         return _parse(Location(place), wanted, None)
     except Damaged as error:
@@ -49,7 +49,7 @@ def read(place: Location, wanted: BoundFormat, operation: Operation) -> Opened:
             raise
         if other := sniffing.identify(place, operation):
             raise Error(f"it is {other[0]}, not {entry}", remedy=f"Leave out {argument('src_format')}.") from error
-        raise sniffing.unknown(place, operation) from error
+        raise diagnosing.unknown(place, operation) from error
 
 
 def as_stored(format: BoundFormat) -> BoundFormat:
@@ -63,7 +63,7 @@ def _parse(place: Location, reader: BoundFormat, base: Checkpoint | None) -> Ope
         try:
             ckpt = reader.read(place, base)
         except Exception as error:
-            if stand_in := sniffing.stand_in_among(place):
+            if stand_in := diagnosing.stand_in_among(place):
                 raise stand_in from error
             raise
         place.view.seal()

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import TypeVar
@@ -13,11 +11,10 @@ from ..._contract.bound import BoundFormat
 from ..._contract.entries import FormatEntry, without_yielding
 from ..._io.archives import entered
 from ..._io.compression import MOST_LAYERS, method_of
-from ..._io.location import Address, Location, located, preview
+from ..._io.location import Location, preview
 from ..._ir.checkpoint import Checkpoint
 from ..._ir.errors import Bug, Damaged, Error
 from ..._ir.notes import argument, note
-from ..._ir.text import some
 from ..operation import Operation
 
 T = TypeVar("T")
@@ -139,85 +136,3 @@ def one_of(claimants: list[FormatEntry], place: Location) -> FormatEntry:
             f"it could be {' or '.join(map(str, claimants))}", remedy=f"Choose one with {argument('src_format')}."
         )
     return claimants[0]
-
-
-def unknown(place: Location, operation: Operation) -> Error:
-    """Why no format takes `place`, as exactly as can be told."""
-    if not place.exists():
-        place.names()  # a store that may not be listed cannot tell, and says so
-        return Error("there is no such file or directory.")
-    bugs: list[Bug] = []
-    for entry in operation.registry.formats.values():
-        with suppress(Error):
-            if entry.refines is None:
-                claims(entry, place, operation, bugs)
-    if bugs:  # the file may well be sound
-        return bugs[0]
-    if place.is_dir():
-        names = place.names()
-        inside = [name for name in names[:_LOOKED_AT] if is_checkpoint(place / name, operation)]
-        if not inside and (known := _diagnose(place, operation)) is not None:
-            return known
-        unseen = f", or of the {len(names) - _LOOKED_AT:,} other entries" if len(names) > _LOOKED_AT else ""
-        return Damaged(
-            "the directory is not a checkpoint, and holds no finished steps such as checkpoint_10, 10/ or step-10.* "
-            "and no run that a format knows",
-            remedy=f"Name one of {some(inside)}{unseen}." if inside else f"It holds {some(names, 5) or 'nothing'}.",
-        )
-    start = preview(place)
-    head = start.head
-    if (known := _diagnose(start, operation) or _recognise(head, _STAND_INS + _OTHERS)) is not None:
-        return known
-    named = [e for e in operation.registry.formats.values() if e.has_suffix(place.name) and e.refines is None]
-    if named:
-        # Many programs use a suffix such as .bin for files of their own, so the name is no proof of damage.
-        return Damaged(
-            f"it is named like {named[0]} but starts with {head[:8]!r}, and no other format knows it",
-            remedy=f"If it was saved in that format, copy or download it again. {_FORMATS}",
-        )
-    is_side_file = is_checkpoint(place.parent, operation)
-    remedy = f"Name the checkpoint that it lies in, {place.parent}." if is_side_file else _FORMATS
-    return Damaged(f"no format knows a file that starts with {head[:8]!r}", remedy=remedy)
-
-
-def _diagnose(place: Location, operation: Operation) -> Error | None:
-    """What a plugin can say of something that no format reads."""
-    answers = (entry.load()(place) for entry in operation.registry.diagnoses.values())
-    return next((answer for answer in answers if isinstance(answer, Error)), None)
-
-
-def stand_in_among(place: Location) -> Error | None:
-    """The error for a file opened from `place` that only stands for the data, which explains any damage."""
-    for path in list(place.view.files)[-_LATEST:]:
-        file = located(place.view, Address(path, place.store.url(path)))
-        if (error := _recognise(file.head, _STAND_INS)) is not None:
-            return error if file == place else error.within(f"in {file}")
-    return None
-
-
-def _recognise(head: bytes, kinds: list[tuple[bytes, str, str | None]]) -> Damaged | None:
-    for pattern, cause, remedy in kinds:
-        if re.match(pattern, head, re.DOTALL | re.IGNORECASE):
-            return Damaged(cause, remedy=remedy)
-    return None
-
-
-_LOOKED_AT = 50  # entries of a directory that is no checkpoint
-_LATEST = 8  # the file that failed is among the last to be opened
-_FORMATS = "`ckport plugins` lists the formats."
-_STAND_INS: list[tuple[bytes, str, str | None]] = [
-    (rb"version https://git-lfs", "it is a Git LFS pointer, not the data", "Fetch that with `git lfs pull`."),
-    (
-        rb"(\.\./)*(\.git)?/annex/objects/",
-        "it is a git-annex pointer, not the data",
-        "Fetch that with `git annex get`.",
-    ),
-    (
-        rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)",
-        "it is an HTML or XML page, such as a server's error or login page",
-        "Download the checkpoint again.",
-    ),
-]
-_OTHERS: list[tuple[bytes, str, str | None]] = [
-    (rb"\Z", "the file is empty", None),
-]
