@@ -187,3 +187,12 @@ def test_a_damaged_newest_step_is_a_failure_and_not_a_reason_to_take_an_older_on
     found = archive.migrate(status=2)
     assert [name for name in found if found[name] == "failed"] == ["run", "x.npz"]
     assert len(found) == 5
+
+
+def test_a_stem_is_without_the_suffixes_of_joblibs_compression(archive):
+    import joblib
+
+    for name in ("a.pkl.z", "b.joblib.lz4", "c.pkl.lzma"):
+        joblib.dump({"w": floats(3)}, archive / name)
+    archive.write(migration("?.*.*", "new/{stem}.npz"))
+    assert list(archive.migrate()) == ["new/a.npz", "new/b.npz", "new/c.npz"]

@@ -38,9 +38,8 @@ class TensorFlow(Framework):
 
     def from_numpy(self, array: Any) -> Any:
         name = array.dtype.name
-        if name not in dtypes.STANDARD | dtypes.EXTENDED or not hasattr(tf.dtypes.experimental, name) | hasattr(
-            tf, name
-        ):
+        is_tensorflows = hasattr(tf, name) or hasattr(tf.dtypes.experimental, name)
+        if name not in dtypes.STANDARD | dtypes.EXTENDED or not is_tensorflows:
             raise Error(
                 f"TensorFlow has no tensors of {name}", remedy="Cast or drop them with a transform, or load into NumPy."
             )

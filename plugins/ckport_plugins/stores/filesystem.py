@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import count
 from typing import Any, TypeVar
 
 from ckport import Error, Registry, Stat, Store, StoreReader, StoreWriter
@@ -123,9 +124,8 @@ class RemoteStore(Store):
 
         # The default goes through a buffered file, which would read megabytes ahead.
         buffered = type(self.fs).cat_file is AbstractFileSystem.cat_file and not self.fs.async_impl
-        return bytes(
-            self.fs.cat_file(path, start=start, end=stop, **({"cache_type": "none"} if buffered else {}))
-        ), None
+        options = {"cache_type": "none"} if buffered else {}
+        return bytes(self.fs.cat_file(path, start=start, end=stop, **options)), None
 
     def _fetch_whole(self, path: str) -> bytes:
         return bytes(self.fs.cat_file(path))
@@ -173,10 +173,11 @@ class RemoteStore(Store):
 
     def release(self, path: str, is_mine: Callable[[], bool]) -> None:
         """Remove a lease. If the answer is lost, the file that a second attempt finds may be the next holder's."""
-        attempts = iter([lambda: True])
+        attempts = count()
 
         def attempt() -> None:
-            if next(attempts, is_mine)():
+            is_first = next(attempts) == 0
+            if is_first or is_mine():
                 self.fs.rm_file(path)
 
         with suppress(FileNotFoundError):
@@ -220,9 +221,8 @@ class RemoteStore(Store):
         deadline, pause = time.monotonic() + COPY_PATIENCE, 0.02
         while (copy := self.stat(target)) is None or copy.size != size:
             if time.monotonic() > deadline:
-                raise Error("the store did not finish copying it", remedy="Try again later.").at(
-                    self.url(target), "write"
-                )
+                unfinished = Error("the store did not finish copying it", remedy="Try again later.")
+                raise unfinished.at(self.url(target), "write")
             time.sleep(pause)
             pause = min(2 * pause, 5)
 

@@ -52,9 +52,9 @@ class GFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return {"name": path, "type": kind, "size": stat.length, "mtime": stat.mtime_nsec}
 
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
-        entries = [self.info(path)]
-        if entries.pop()["type"] == "file":
-            return [self.info(path) if detail else path]
+        if (own := self.info(path))["type"] == "file":
+            return [own if detail else path]
+        entries = []
         for name in self._names(path):
             try:
                 entries.append(self.info(f"{path}/{name}" if path else name))

@@ -74,11 +74,8 @@ class WebStore(RemoteStore):
         for link in _LINK.findall(self.call("list", path, lambda: self._index(path))):
             target = urlsplit(urljoin(self._origin + quote(f"{path}/".lstrip("/")), html.unescape(link[0] or link[1])))
             directory, _, name = unquote(target.path).rstrip("/").rpartition("/")
-            if (
-                f"{target.scheme}://{target.netloc}/" == self._origin
-                and directory == path
-                and name not in ("", ".", "..")
-            ):
+            is_on_this_server = f"{target.scheme}://{target.netloc}/" == self._origin
+            if is_on_this_server and directory == path and name not in ("", ".", ".."):
                 names[name] = target.path.endswith("/")
         self._directories.update(f"{path}/{name}" for name, is_dir in names.items() if is_dir)
         return names

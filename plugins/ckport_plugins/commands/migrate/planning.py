@@ -21,7 +21,7 @@ from .project import Project
 
 _FIELDS = ("stem", "name", "relpath", "reldir", "step")
 _FIELD = re.compile(r"\{([^{}]*)\}")
-_COMPRESSION = re.compile(r"(?<=.)\.(gz|bz2|xz|zst)$", re.IGNORECASE)
+_COMPRESSION = re.compile(r"(?<=.)\.(gz|bz2|xz|zst|lz4|lzma|z)$", re.IGNORECASE)
 _SUFFIX = re.compile(r"(?<=.)\.[A-Za-z]\w*$")
 
 

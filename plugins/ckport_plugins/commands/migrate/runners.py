@@ -13,7 +13,7 @@ from ckport import Error
 from ckport.text import without_credentials
 
 from .jobs import Outcome
-from .working import Task, perform
+from .worker import Task, perform
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection

@@ -15,7 +15,7 @@ from .lock import Lock
 from .manifest import Manifest
 from .planning import plan
 from .project import Project
-from .working import Task
+from .worker import Task
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -149,13 +149,12 @@ class _Work:
             if self._task.dry_run:
                 return dataclasses.replace(judged, **told)
             read = conversion.inputs()
+            read_since = [file for name, file in self._files_of(read).items() if name not in inputs]
+            written = [*self._own_files(conversion, report), *_carried(conversion.target(), read[0])]
             record = Record(
                 recipe=self._job.recipe,
-                inputs=inputs
-                | self._fingerprints(file for name, file in self._files_of(read).items() if name not in inputs),
-                outputs=self._fingerprints(
-                    [*self._own_files(conversion, report), *_carried(conversion.target(), read[0])]
-                ),
+                inputs=inputs | self._fingerprints(read_since),
+                outputs=self._fingerprints(written),
                 plugins=self._project.digests_of(conversion.plugins()),
                 readers=self._readers(read),
                 manifest=self._task.manifest,
