@@ -87,6 +87,8 @@ def save(out):
     stage = f"stage{grid['tp'].get_local_rank()}"
     stages = {name: torch.randn(5, 2) for name in ("stage0", "stage1")}
     keep(out / "pipeline", {stage: distribute_tensor(stages[stage], grid["dp"], [Shard(0)])}, whole=stages)
+    shared = distribute_tensor(torch.ones(6), line, [Shard(0)])
+    keep(out / "experts", {"shared": shared, "same": torch.ones(2), "expert": torch.full((2,), dist.get_rank())})
     keep(out / "partial", {"w": DTensor.from_local(torch.ones(2), line, [Partial()])})
 
     whole = {"rows": torch.randn(13, 3), "columns": torch.randn(3, 4)}

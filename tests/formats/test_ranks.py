@@ -218,6 +218,24 @@ def test_files_that_do_not_say_how_they_were_cut_open_side_by_side(name):
         ckport.open("model")
 
 
+def test_a_file_with_the_whole_model_opens_alone():
+    for rank in range(3):
+        torch.save({"weight": torch.eye(3), "running_mean": torch.full((3,), rank)}, f"model_rank{rank}.pt")
+    assert loaded("model_rank1.pt") == leaves(torch.load("model_rank1.pt"))
+
+
+def test_flat_shards_beside_a_common_table_are_not_the_whole_model():
+    for rank in range(2):
+        torch.save({"table": torch.eye(3), "flat": torch.full((50,), rank)}, f"model_rank{rank}.pt")
+    assert list(ckport.load("model_rank1.pt")) == [0, 1]
+
+
+def test_tensors_that_are_no_replicas_are_a_loss(saved):
+    assert not ckport.convert(saved / "fsdp", "same.pt").losses
+    with pytest.raises(Error, match="different values for 'expert',"):
+        ckport.convert(saved / "experts", "out.pt", strict=True)
+
+
 def test_megatrons_stages_have_a_key_of_their_own():
     for tensor, stage in [(0, 0), (0, 1), (1, 0), (1, 1)]:
         filled(f"run/iter_0000100/mp_rank_{tensor:02}_{stage:03}/model_optim_rng.pt", names="a")

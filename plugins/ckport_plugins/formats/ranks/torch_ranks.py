@@ -10,6 +10,7 @@ from ..torch import Torch, read_torch
 from .companions import companions_in
 from .joining import Ranks, by_rank
 from .names import RankSet, has_rank, set_of, sets_in
+from .replicas import are_copies, note_unequal
 from .trees import read_rank
 
 #: What trainers save beside the weights, for each rank or once.
@@ -57,8 +58,12 @@ class TorchRanks(Format):
         ranks = Ranks(found, context.registry)
         if ranks.are_distributed:
             ckpt = ranks.joined()
+            note_unequal(list(ranks.trees.values()))
         elif len(found.names) == 1:
             ckpt = read_rank(next(iter(found.files.values())), context.registry)
+        elif source.is_file() and are_copies(list(ranks.trees.values())):
+            note(f"Each of the files {found.pattern} has the whole model, so {source} was opened alone.")
+            return read_torch(source.data(), context.registry, file=source)
         else:
             found.require_all()
             note_side_by_side(f"The {len(found.names)} files {found.directory / found.pattern}")
