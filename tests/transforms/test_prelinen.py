@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ckport
-from support import CORPUS, blocks, commands, floats
+import pages
+from support import CORPUS, floats
 from trees import applied, exact, notes, refusal, result, trees
 
 
@@ -104,18 +105,15 @@ def test_renumbered_weights_compute_as_the_old_model_did(model, case, source, sp
 
 
 @pytest.fixture
-def vit_recipe(cli, tmp_path, monkeypatch):
+def vit_recipe(tmp_path, monkeypatch):
     """Runs the command of the ViT recipe on the npz of some arrays, and gives the variables that it writes."""
     from flax.serialization import msgpack_restore
 
     def run(arrays):
         monkeypatch.chdir(tmp_path)
-        _, *words = commands("docs/recipes/vit.md")[0]
-        np.savez(words[1], **arrays)
-        assert cli(*words).status == 0
-        written = msgpack_restore((tmp_path / words[2]).read_bytes())
-        scope = {}
-        exec(blocks("docs/recipes/vit.md", "python")[0], scope)
+        np.savez("ViT-B_16.npz", **arrays)
+        scope = pages.follow("docs/recipes/vit.md")
+        written = msgpack_restore((tmp_path / "vit.msgpack").read_bytes())
         assert exact(scope["variables"]) == exact(written)
         return written
 
