@@ -136,7 +136,8 @@ class Archive:
             raise Damaged(f"the member that its directory calls '{name}' has another name in its own header")
         if flags & _ENCRYPTED or method not in (STORED, _DEFLATED, _BZIP2, _LZMA):
             raise Error(
-                f"its member '{name}' is encrypted, or compressed by method {method}", remedy="Pack it again plainly."
+                f"its member '{name}' is encrypted, or compressed by method {method}",
+                remedy="Pack it again with deflate and no encryption.",
             )
         if method == _DEFLATED or (method != STORED and size > _GRACE):
             check_limit("inflation", size // max(packed, 1), "decompressed bytes for each compressed one")

@@ -402,7 +402,7 @@ def test_nothing_is_written_into_an_archive(target):
     pack("in.tar", {"a.pt": saved()})
     before = snapshot(".")
     for place in (target, ckport.open("in.tar").metadata.source):
-        with pytest.raises(Error, match=r"would lie in the archive in\.tar, and ckport only reads archives"):
+        with pytest.raises(Error, match=r"would be inside the archive in\.tar, and ckport only reads archives"):
             ckport.convert("x.npz", place, overwrite=True)
     assert snapshot(".") == before
 

@@ -116,7 +116,7 @@ def test_a_file_that_a_worker_got_wrong_is_not_published(cluster, source, tmp_pa
         return made
 
     monkeypatch.setattr(recording.Recorded, "job", swapped)
-    with pytest.raises(Error, match="has other bytes"):
+    with pytest.raises(Error, match="has different bytes"):
         ckport.convert(source, tmp_path / "out", dst_format="safetensors shard=9MB", scheduler=cluster.address)
     assert not (tmp_path / "out").exists()
 

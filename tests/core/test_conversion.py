@@ -47,7 +47,7 @@ def test_a_dry_run_may_come_before_the_real_one():
     with Conversion("a.npz", "out.pt", transforms=iter(["select a"])) as conversion:
         assert conversion.run(dry_run=True).tensors == 1 and not os.path.exists("out.pt")
         assert conversion.run().files == ("out.pt",)
-        with pytest.raises(Error, match="there already"):
+        with pytest.raises(Error, match="already exists"):
             conversion.run()
 
 

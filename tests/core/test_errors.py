@@ -27,7 +27,7 @@ def files(here):
 def test_an_error_has_a_place_a_cause_and_a_remedy():
     error = failure(ckport.convert, "a.npz", "b.npz")
     assert (error.place, error.remedy) == ("b.npz", "Pass overwrite=True to replace it.")
-    assert error.cause == "b.npz is there already"
+    assert error.cause == "b.npz already exists"
     assert error.message == f"cannot write b.npz: {error.cause}. {error.remedy}"
 
 

@@ -109,7 +109,7 @@ def test_a_directory_takes_the_sources_format(destination):
 def test_a_name_that_may_be_a_files_still_needs_a_format():
     filled("hf/model.safetensors")
     for source, destination in [("hf", "new.safetensor"), ("hf/model.safetensors", "new")]:
-        with pytest.raises(Error, match="does not tell the format"):
+        with pytest.raises(Error, match="does not imply a format"):
             ckport.convert(source, destination)
 
 

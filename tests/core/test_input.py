@@ -90,7 +90,7 @@ def test_a_bare_array_in_a_checkpoint_becomes_a_tensor_and_keeps_its_tie():
     ckpt = Checkpoint({("a",): array, ("b",): array, ("n",): np.int8(1)})
     assert list(map(str, ckpt.tensors.values())) == ["float32[2]", "float32[2]", "int8[]"]
     assert ckpt["a",] is ckpt["b",]
-    with pytest.raises(Error, match=r"'a' is a list, which is no leaf\. Use Checkpoint\.from_tree"):
+    with pytest.raises(Error, match=r"'a' is a list, which is not a leaf\. Use Checkpoint\.from_tree"):
         Checkpoint({("a",): [array]})
 
 

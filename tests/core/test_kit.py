@@ -128,7 +128,7 @@ TestSoundReader = reading_contract(Sound)
 
 #: Each class, the test that must fail, and its advice.
 BROKEN = [
-    (SwapsBytes, "test_gives_back_what_it_was_given", "has other bytes.*Fix `write` or `read`"),
+    (SwapsBytes, "test_gives_back_what_it_was_given", "has different bytes.*Fix `write` or `read`"),
     (DropsATensor, "test_gives_back_what_it_was_given", "is missing.*Fix `write` or `read`"),
     (ReadsEagerly, "test_opens_without_reading_tensors", "Tensor.from_range"),
     (ClaimsEverything, "test_claims_nothing_else", "narrow `sniff`"),
@@ -196,6 +196,6 @@ def test_a_strangers_format_gets_verification_and_runs(tmp_path):
     for step in (9, 10, 11):
         ckport.save({"w": np.int8([step])}, tmp_path, format=f"blob step={step} keep=2", registry=registry)
     assert ckport.steps(tmp_path, registry=registry) == [10, 11]
-    with pytest.raises(ckport.Error, match="'w' has other bytes"):
+    with pytest.raises(ckport.Error, match="'w' has different bytes"):
         ckport.save({"w": np.int8([1, 2])}, tmp_path / "x.blob", registry=ckport.Registry(contract(SwapsBytes).plugins))
     assert not (tmp_path / "x.blob").exists()

@@ -154,7 +154,7 @@ def test_bytes_that_change_on_their_way_to_the_store_are_found(bucket, monkeypat
         return real(request, body.replace(b"\x07" * 8, b"\x08" * 8, 1))
 
     monkeypatch.setattr(bucket, "answer", answer)
-    with pytest.raises(ckport.Error, match="'w' has other bytes"):
+    with pytest.raises(ckport.Error, match="'w' has different bytes"):
         ckport.save({"w": np.full(1 << 21, 7, "u1")}, bucket.at("x.safetensors"))
     assert bucket.names() == []
 
@@ -164,7 +164,7 @@ def test_a_header_that_points_at_another_tensor_is_found_though_the_store_vouche
         return json.dumps({"a": header["b"], "b": header["a"]}, **options)
 
     monkeypatch.setattr(safetensors_format, "json", SimpleNamespace(dumps=swapped))
-    with pytest.raises(ckport.Error, match="'a' has other bytes"):
+    with pytest.raises(ckport.Error, match="'a' has different bytes"):
         ckport.save({"a": floats(1 << 17), "b": floats(1 << 17, seed=1)}, s3.at("x.safetensors"))
 
 
@@ -188,7 +188,7 @@ def test_a_temporary_file_that_changes_a_part_is_found(s3, monkeypatch):
     monkeypatch.setattr(s3_module, "_EQUAL_PARTS", 2)
     monkeypatch.setattr(s3_module, "_GROWTH", 1)
     monkeypatch.setattr(parts.tempfile, "TemporaryFile", lambda **_: Faulty(io.BytesIO()))
-    with pytest.raises(ckport.Error, match="temporary file gave back other bytes"):
+    with pytest.raises(ckport.Error, match="temporary file gave back different bytes"):
         ckport.save(TREE, s3.at("x.safetensors"))
     assert s3.names() == []
 

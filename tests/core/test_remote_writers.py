@@ -25,7 +25,7 @@ def save(place, value, **options):
     try:
         return ckport.save(tree(value), place, format="safetensors shard=4", **options) and value
     except ckport.Error as error:
-        assert "is there already" in str(error)
+        assert "already exists" in str(error)
 
 
 def test_of_writers_that_race_one_wins_and_none_mix(s3):

@@ -128,7 +128,7 @@ def test_a_step_joins_a_model_without_touching_its_configuration(case):
 def test_another_models_configuration_is_not_replaced_unasked(case):
     model = case("apax/v0.7-trained") / "model"
     before = snapshot(model)
-    with pytest.raises(ckport.Error, match=r"config\.yaml is there already"):
+    with pytest.raises(ckport.Error, match=r"config\.yaml already exists"):
         ckport.convert(MEMBERS[0], model, dst_format="apax step=5")
     assert snapshot(model) == before
 

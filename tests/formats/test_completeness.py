@@ -183,8 +183,8 @@ def test_an_array_in_an_hdf5_attribute_is_a_loss(tmp_path):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("dtensor.pt", "one rank's piece of 'embed.weight', 'up.weight'"),
-        ("sharded-tensor.pt", "one rank's piece of 'embed.weight', 'up.weight'"),
+        ("dtensor.pt", "one rank's shard of 'embed.weight', 'up.weight'"),
+        ("sharded-tensor.pt", "one rank's shard of 'embed.weight', 'up.weight'"),
         ("zero2-optimizer.pt", "ZeRO"),
         ("zero3-model.pt", "ZeRO"),
     ],

@@ -82,7 +82,7 @@ def test_a_prefix_is_replaced_whole_and_keeps_its_graph(case):
     run = case("tensorflow/tf1-saver")
     before = snapshot(run)
     (run / "model.ckpt-9.data-00001-of-00002").write_bytes(b"stale")
-    with pytest.raises(ckport.Error, match="there already"):
+    with pytest.raises(ckport.Error, match="already exists"):
         save({"w": np.float32(1)}, run / "model.ckpt-9")
     save({"w": np.float32(1)}, run / "model.ckpt-9", overwrite=True)
     assert as_tensorflow_reads(run / "model.ckpt-9") == {"w": 1}

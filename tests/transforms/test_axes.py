@@ -34,7 +34,7 @@ def test_reshape_makes_a_scalar():
 def test_index_spares_a_scalar_unless_it_is_named():
     tree = {"w": X, "epoch": np.int32(3)}
     assert exact(result(tree, "index 0")) == exact({"w": X[0], "epoch": np.int32(3)})
-    assert notes(tree, "index 0") == {"index left what has no axes as it is: 'epoch'.": False}
+    assert notes(tree, "index 0") == {"index left scalars unchanged: 'epoch'.": False}
     with refusal("at 'epoch'", "no axis 0"):
         applied(tree, "index 0 w epoch")
 

@@ -210,8 +210,8 @@ def test_the_result_can_be_sent_to_another_process_and_rearranged():
         ({"target_parameters": ["experts.w"]}, "with target_parameters"),
         ({"use_dora": True}, "has no lora_magnitude_vector"),
         ({"r": 4}, "has the rank 3, and its adapter_config.json says 4"),
-        ({"lora_alpha": "x"}, "no number"),
-        ({"alpha_pattern": {"(": 1}}, "no table of regular expressions"),
+        ({"lora_alpha": "x"}, "not a number"),
+        ({"alpha_pattern": {"(": 1}}, "not a table of regular expressions"),
     ],
 )
 def test_what_cannot_be_folded_in_is_refused(changes, fault):

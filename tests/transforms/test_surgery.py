@@ -58,7 +58,7 @@ def test_the_mean_of_many_narrow_rows_is_summed_widely():
         ("pad 9 value=0.5", "int8 cannot hold 0.5"),
         ("pad 9 value=mean", "has no mean"),
         ("keep-layers 0", "no path has a usual name"),
-        ("keep-layers 0:2", "is no layer's number"),
+        ("keep-layers 0:2", "is not a layer number"),
     ],
 )
 def test_mistakes(spec, fault):

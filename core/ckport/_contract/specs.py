@@ -134,7 +134,7 @@ def bind(name: str, words: list[Word], options: Mapping[str, Option]) -> dict[st
             quote = " If it is an argument, put it in quotes." if slots else ""
             raise Error(f"'{name}' has no option '{word.key}'", remedy=suggest(word.key, named) + quote)
         if not slots:
-            raise Error(f"'{name}' has no place for '{word.text}'", remedy=f"Quote a name that has spaces. {help_text}")
+            raise Error(f"'{name}' does not expect '{word.text}'", remedy=f"Quote a name that has spaces. {help_text}")
         given.setdefault(slots[0].name, []).append(word.text)
         if not slots[0].many:
             slots.pop(0)

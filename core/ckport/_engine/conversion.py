@@ -97,7 +97,7 @@ class Conversion:
             if live.is_place(request.like):
                 template = operation.locate(request.like)
                 if not sniffing.whole_of(template, operation.registry.formats.values(), operation).exists():
-                    raise Error(f"{argument('like')} names {template}, which is not there.")
+                    raise Error(f"{argument('like')} names {template}, which does not exist.")
             if self._dst is None:
                 return {}
             with explaining("write", target := operation.locate(self._dst, is_input=False)):

@@ -295,6 +295,6 @@ def _tie(first: object, copy: object) -> Tensor:
 
 def _same(block: Bytes, other: Bytes) -> Bytes:
     if bytes(block) != bytes(other):  # memoryviews compare ten times slower
-        remedy = f"Read them apart with {argument('src_format', 'record=false')}."
+        remedy = f"Read them untied with {argument('src_format', 'record=false')}."
         raise Error("the stored copies of a tied tensor differ", remedy=remedy)
     return block

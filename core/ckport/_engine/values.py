@@ -51,7 +51,7 @@ def encode(value: Any) -> dict[str, Any]:
                 raise Error("its metadata has a key that is neither text nor an integer.")
             return {"dict": [[key, encode(item)] for key, item in value.items()]}
     if not isinstance(value, VALUES):
-        raise Error(f"its metadata holds a {type(value).__name__}, which is no plain value, tensor or container.")
+        raise Error(f"its metadata holds a {type(value).__name__}, which is not a plain value, tensor or container.")
     return {"value": value}
 
 

@@ -174,4 +174,4 @@ def _encoder(method: str) -> Any:
         import zstandard
 
         return zstandard.ZstdCompressor(write_checksum=True).compressobj()
-    raise Error(f"{method!r} is no compression method", remedy="Choose from gz, bz2, xz, zst.")
+    raise Error(f"{method!r} is not a compression method", remedy="Choose from gz, bz2, xz, zst.")

@@ -490,7 +490,7 @@ def _as_leaf(value: Any, path: Path) -> Leaf:
     if type(value).__module__.startswith("numpy"):
         return Tensor.from_array(value)
     raise Error(
-        f"{quote_path(path)} is a {type(value).__name__}, which is no leaf",
+        f"{quote_path(path)} is a {type(value).__name__}, which is not a leaf",
         remedy="Use Checkpoint.from_tree for containers, and Tensor.from_array for another library's array.",
     )
 

@@ -89,4 +89,6 @@ def _explaining_failure() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Error(f"a temporary file failed: {error.strerror}", remedy="Point TMPDIR at a disk with room.") from error
+        raise Error(
+            f"a temporary file failed: {error.strerror}", remedy="Point TMPDIR at a disk with free space."
+        ) from error

@@ -17,14 +17,14 @@ class ConvertCommand(Command):
         options.add_source(parser, steps="N|latest|best|all")
         add = parser.add_argument
         add("dst", metavar="DST", help="where the result goes")
-        add("--to", metavar="SPEC", help="its format and options; by default, the suffix decides")
-        add("--dst-option", action="append", default=[], metavar="KEY=VALUE", help="a storage option for its URL")
+        add("--to", metavar="SPEC", help="DST's format and options; by default, the suffix decides")
+        add("--dst-option", action="append", default=[], metavar="KEY=VALUE", help="a storage option for DST")
         add("--like", metavar="REF", help="refuse a result whose paths, shapes or dtypes differ from this checkpoint's")
         add("--dry-run", action="store_true", help="show what each path becomes, and write nothing")
-        add("--force", action="store_true", help="replace a checkpoint that is there")
-        add("--strict", action="store_true", help="refuse to lose or change anything")
+        add("--force", action="store_true", help="replace an existing checkpoint")
+        add("--strict", action="store_true", help="fail if anything would be lost")
         add("--no-verify", action="store_true", help="do not read the result back")
-        add("--memory", metavar="SIZE", help="the memory to stay under, by default 256MB; more can be faster")
+        add("--memory", metavar="SIZE", help="the memory budget, by default 256MB; more can be faster")
         add("--scheduler", metavar="ADDRESS", help="have this Dask scheduler's workers write the result's files")
 
     def run(self, arguments: Namespace) -> int:

@@ -16,10 +16,10 @@ class DiffCommand(Command):
     def configure(self, parser: ArgumentParser) -> None:
         options.add_source(parser, "A")
         add = parser.add_argument
-        add("dst", metavar="B", help="the checkpoint to hold it against; -t, --from and --step apply to A alone")
-        add("--dst-option", action="append", default=[], metavar="KEY=VALUE", help="a storage option for its URL")
+        add("dst", metavar="B", help="the checkpoint to compare it with; -t, --from and --step apply to A alone")
+        add("--dst-option", action="append", default=[], metavar="KEY=VALUE", help="a storage option for B")
         add("--atol", type=float, metavar="X", help="compare numbers, not bits, and allow this absolute error")
-        add("--rtol", type=float, metavar="X", help="likewise, and allow this error relative to B")
+        add("--rtol", type=float, metavar="X", help="compare numbers, and allow this error relative to B")
 
     def run(self, arguments: Namespace) -> int:
         other = options.place(arguments.dst, arguments.dst_option, self.registry)

@@ -31,7 +31,7 @@ class InspectCommand(Command):
         options.add_source(parser)
         parser.add_argument("--hash", action="store_true", help="add each tensor's SHA-256")
         parser.add_argument("--stats", action="store_true", help="add min, max, mean, and the NaN and infinity counts")
-        parser.add_argument("--all", action="store_true", help="do not fold repeats")
+        parser.add_argument("--all", action="store_true", help="show every entry, without abbreviating")
 
     def run(self, arguments: Namespace) -> int:
         request = options.request(arguments, self.registry)

@@ -12,10 +12,10 @@ from .._ir.errors import Error, explaining
 def add_source(parser: ArgumentParser, name: str = "SRC", steps: str = "N|latest|best") -> None:
     parser.add_argument("src", metavar=name, help="a checkpoint or a run directory, by path or URL")
     add = parser.add_argument
-    add("-t", "--transform", action="append", default=[], metavar="SPEC", help="apply this, as in 'cast bfloat16'")
-    add("--from", dest="src_format", metavar="SPEC", help="its format and options; by default, sniffed")
+    add("-t", "--transform", action="append", default=[], metavar="SPEC", help="a transform, such as 'cast bfloat16'")
+    add("--from", dest="src_format", metavar="SPEC", help="the source's format and options; by default, detected")
     add("--step", metavar=steps, help="the step of a run directory; by default, the latest")
-    add("--src-option", action="append", default=[], metavar="KEY=VALUE", help="a storage option for its URL")
+    add("--src-option", action="append", default=[], metavar="KEY=VALUE", help="a storage option for the source")
     add("--json", action="store_true", help="print one JSON object")
 
 

@@ -18,7 +18,7 @@ from .._ir.matching import suggest
 
 class PluginsCommand(Command):
     def configure(self, parser: ArgumentParser) -> None:
-        parser.add_argument("name", nargs="?", metavar="NAME", help="show this one's options and an example")
+        parser.add_argument("name", nargs="?", metavar="NAME", help="show this plugin's options and an example")
 
     def run(self, arguments: Namespace) -> int:
         self.show(_listing(self.registry) if arguments.name is None else _explanation(arguments.name, self.registry))

@@ -18,7 +18,7 @@ def difference(found: Checkpoint, wanted: Checkpoint, *, structure: bool = True)
         if describe(leaf) != describe(other) or (structure and isinstance(leaf, Empty) and leaf != other):
             return f"{quote_path(path)} is {leaf!r}, not {other!r}"
         if isinstance(leaf, Tensor) and isinstance(other, Tensor) and leaf.data.read() != other.data.read():
-            return f"{quote_path(path)} has other bytes"
+            return f"{quote_path(path)} has different bytes"
     if structure and _kinds(found) != _kinds(wanted):
         return f"the containers are {_kinds(found)}, not {_kinds(wanted)}"
     if structure and _ties(found) != _ties(wanted):

@@ -95,9 +95,9 @@ class Apax(Format):
         for run in runs:
             newest = next((each for each in present if each.label == run), None)
             if newest is not None and (newest.number or 0) > step:
-                note(f"apax goes on loading {newest.location}, which is a later step than {step}.")
+                note(f"apax will still load {newest.location}, which is a later step than {step}.")
         if type(epoch := ckpt.get(("epoch",))) is int and epoch != step:
-            note(f"Step {epoch} was relabelled as step {step}, but apax counts on from its epoch, which stays {epoch}.")
+            note(f"Step {epoch} was relabelled as step {step}, but apax continues from its epoch, which stays {epoch}.")
         if "latest" not in runs and latest is not False:
             _note_why_not_resumed(ckpt, target, latest)
         return ckpt
@@ -153,8 +153,8 @@ def _note_why_not_resumed(ckpt: Checkpoint, model: Location, latest: bool | None
         )
     elif not is_wanted and _can_resume(ckpt) and not (model / "latest").exists():
         note(
-            "apax resumes training only from latest/. Without it, it starts anew and prunes this step. "
-            f"To train on, pass {argument('step', 'latest')} or {_option('latest=true')}."
+            "apax resumes training only from latest/. Without it, it starts over and prunes this step. "
+            f"To resume training, pass {argument('step', 'latest')} or {_option('latest=true')}."
         )
 
 

@@ -119,7 +119,7 @@ def diagnose(source: Location) -> Error | None:
     if source.name.lower().endswith((".mlpackage", ".mlmodelc")):
         return Error(f"it is {_CORE_ML[0]}. ckport does not read that", remedy=_CORE_ML[1])
     if any((source / name).is_file() for name in (".zarray", ".zgroup", "zarr.json")):
-        remedy = f"{_via('zarr.open')} If it lies in a checkpoint, name that instead."
+        remedy = f"{_via('zarr.open')} If it is inside a checkpoint, name that instead."
         return Error("it is a bare Zarr array or group. ckport does not read that", remedy=remedy)
     for name in list(filter(_WEIGHTS.fullmatch, source.names()))[:_LOOKED_AT]:
         if (found := _find(source / name)) is not None:

@@ -16,7 +16,7 @@ _POLICY = re.compile(r"model(-\d{6,})?\.pkl(\.gz)?")
 class Trajectories(Format):
     """A directory of trajectory shards, keyed by each shard's path. A damaged shard is skipped, with a note.
 
-    split= and eval_frac= cut each shard as Trax does. Writing keeps the shards' paths or, with step=EPOCH, puts all
+    split= and eval_frac= split each shard as Trax does. Writing keeps the shards' paths or, with step=EPOCH, puts all
     trajectories in EPOCH.pkl. They are added to a shard that is there; those with no action are left out.
 
     Example: ckport convert dumps/ train/ --from 'trax-trajectories split=train eval_frac=0.1' --to trax-trajectories

@@ -99,7 +99,7 @@ def the_whole_one(found: Sequence[Fit]) -> Fit | None:
     first, second = whole[0].options, whole[1].options
     name = next(name for name in first if first[name] != second[name])
     choices = _either(name, (first[name], second[name]))
-    raise Error(f"the shapes do not tell which variant of {files[0]} this is", remedy=f"Add {choices} to the spec.")
+    raise Error(f"the shapes do not show which variant of {files[0]} this is", remedy=f"Add {choices} to the spec.")
 
 
 def nearest(found: Sequence[Fit]) -> Fit:

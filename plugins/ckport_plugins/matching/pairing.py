@@ -41,7 +41,7 @@ def pair(
     if second.sources and second.targets:
         for match in (match for match in matches if not match.is_proven and not match.doubts):
             if len(names[match.sources[0]].words & names[match.targets[0]].words - {"weight", "bias"}) == 0:
-                match.doubts.append("Only the shapes speak for this, and each side has tensors that the other lacks.")
+                match.doubts.append("Only the shapes support this, and each side has tensors that the other lacks.")
     matches.sort(key=lambda match: match.sources[0].position)
     return Pairing(matches, second.sources, second.targets, names)
 

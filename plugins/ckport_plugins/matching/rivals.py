@@ -32,7 +32,7 @@ def _doubts(match: Match, rivals: list[Series], names: Names) -> Iterator[str]:
     if rivals:
         yield f"By shape, {some(dict.fromkeys(each.name for each in rivals), 4)} would fit as well."
     if not match.is_proven and contradict(words_of(match.sources, names), words_of(match.targets, names)):
-        yield "The shapes fit, but the names speak of different things."
+        yield "The shapes fit, but the names suggest different things."
 
 
 def _is_beaten(match: Match, rival: Match | None, crossed: Match, from_source: bool, names: Names) -> bool:

@@ -60,7 +60,7 @@ class BucketStore(ObjectStore):
                 )
                 raise
         is_model = bool(self._usual) and path == self._model_directory()
-        outcome = "only a model's usual files were looked for" if is_model else "side files may have been missed"
+        outcome = "only a model's usual files were looked for" if is_model else "sidecar files may have been missed"
         note(f"{self.url(path)} cannot be listed without {self.PERMISSION}, so {outcome}.", loss=not is_model)
         return names
 

@@ -21,7 +21,7 @@ Background = Callable[[int, Callable[[], Any]], Future[Any]]
 
 PART = 1 << 23  # a file up to this size is written with one request, and a larger part waits in a temporary file
 _MOST_SPOOLED = 1 << 32  # bytes of parts that wait in temporary files
-_ELSEWHERE = "Point TMPDIR at a sound disk with room."
+_ELSEWHERE = "Point TMPDIR at a working disk with free space."
 _BODILESS = 16  # requests at once, of those that carry no bytes
 
 
@@ -131,5 +131,5 @@ class PartWriter(ABC):
         with body:
             # A store would vouch for whatever the temporary file gave it.
             if not isinstance(body, io.BytesIO) and _crc_of(body) != crc:
-                raise Error("a temporary file gave back other bytes", remedy=_ELSEWHERE)
+                raise Error("a temporary file gave back different bytes", remedy=_ELSEWHERE)
             return self.send_part(number, body)

@@ -69,7 +69,7 @@ def _parsed(parse: Callable[[], T]) -> T:
 def _check_end(rest: Data) -> None:
     """`tarfile` takes a cut or a broken header for the end, which is really marked by a block of zeros."""
     if rest.size < _BLOCK:
-        raise Damaged("it is a tar archive that is cut short: the mark at its end is missing")
+        raise Damaged("it is a tar archive that is cut short: its end marker is missing")
     start = rest.read(0, min(rest.size, _LOOKED_AT))
     if any(start[:_BLOCK]):
         raise Damaged(_BROKEN)

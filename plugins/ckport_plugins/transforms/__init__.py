@@ -4,11 +4,11 @@ import ckport
 
 _SUMMARIES = {
     "paths": {
-        "subtree": "keep what lies at a path, as the root",
-        "nest": "put everything beneath a path",
+        "subtree": "keep one subtree, as the new root",
+        "nest": "move everything under a path",
         "select": "keep only what matches",
         "drop": "leave out what matches",
-        "copy": "put a copy of a leaf or subtree at a second path",
+        "copy": "copy a tensor or subtree to a second path",
         "split": "turn flat names into nested paths",
         "join": "turn nested paths into flat names",
     },
@@ -16,15 +16,15 @@ _SUMMARIES = {
     "casting": {"cast": "change the dtype"},
     "axes": {
         "transpose": "reorder the axes",
-        "reshape": "give the same elements another shape",
-        "index": "take one member out of a stack",
-        "merge-axes": "make neighbouring axes one",
+        "reshape": "change the shape of tensors",
+        "index": "take one index of an axis, such as an ensemble's member",
+        "merge-axes": "merge neighbouring axes",
     },
     "fusing": {
-        "chunk": "take a fused tensor apart, such as qkv",
+        "chunk": "split a fused tensor, such as qkv",
         "concat": "fuse tensors, such as q, k and v",
         "stack-layers": "stack numbered layers, as nn.scan holds them",
-        "unstack-layers": "take stacked layers apart",
+        "unstack-layers": "split stacked layers into numbered ones",
     },
     "combining": {
         "stack": "make an ensemble of several checkpoints",
@@ -59,8 +59,8 @@ _YIELDING = {
         "slice": "keep a range of an axis",
         "pad": "lengthen an axis, such as a vocabulary",
     },
-    "layers": {"keep-layers": "keep some layers, and number them anew"},
-    "lora": {"lora": "fold a PEFT adapter into its base"},
+    "layers": {"keep-layers": "keep some layers, and renumber them"},
+    "lora": {"lora": "merge a LoRA adapter into its base model"},
 }
 
 

@@ -42,7 +42,7 @@ def reshape(shape: tuple[int, ...], *patterns: Pattern, optional: bool = False) 
 
 
 def index(n: int, *patterns: Pattern, axis: int = 0, optional: bool = False) -> Transform:
-    """Keep element N of the first axis, and lose that axis: a member of an ensemble, or one device's replica.
+    """Keep element N of the first axis, and remove that axis: a member of an ensemble, or one device's replica.
 
     A tensor without axes stays as it is, unless a pattern names it.
 
@@ -53,7 +53,7 @@ def index(n: int, *patterns: Pattern, axis: int = 0, optional: bool = False) -> 
         paths = chosen(ckpt, patterns, optional)
         scalars = {path: None for path in paths if not ckpt.tensors[path].shape and not is_named(path, patterns)}
         if 0 < len(scalars) < len(paths):
-            note(f"index left what has no axes as it is: {listed(scalars)}.")
+            note(f"index left scalars unchanged: {listed(scalars)}.")
             paths = [path for path in paths if path not in scalars]
         return ckpt.map_tensors(lambda tensor: member(tensor, n, axis), paths)
 
@@ -61,7 +61,7 @@ def index(n: int, *patterns: Pattern, axis: int = 0, optional: bool = False) -> 
 
 
 def merge_axes(a: int, b: int, *patterns: Pattern, optional: bool = False) -> Transform:
-    """Make the axes from A to B one, as `torch.flatten(x, A, B)` does.
+    """Merge the axes from A to B, as `torch.flatten(x, A, B)` does.
 
     Example: -t 'merge-axes 1 2'
     """

@@ -34,7 +34,7 @@ _MOST_LISTED = 24
 def stack(*others: Checkpoint, at: Path = (), step: str | None = None) -> Transform:
     """Stack each tensor with those of the OTHERS, along a new first axis. `index` takes a member out again.
 
-    Plain values and companion files come from the source. at= limits it to one subtree; step= is the others' step.
+    Plain values and sidecar files come from the source. at= limits it to one subtree; step= is the others' step.
 
     Example: -t 'stack member_b member_c'
     """
@@ -66,7 +66,7 @@ def average(
         if last < 1 or step is not None:
             raise Error(
                 f"last= counts steps back from the source's, which {argument('step')} chooses",
-                remedy="It is 1 or more.",
+                remedy="It must be 1 or more.",
             )
         others = tuple(context.history(last, inclusive=True))
         note(f"average took the steps {some((other.metadata.step for other in others), 12)} of the source's run.")
@@ -114,7 +114,7 @@ def merge(other: Checkpoint, *, at: Path = (), step: str | None = None) -> Trans
 
 def _point_to_lora(ckpt: Checkpoint, adapter: Checkpoint) -> None:
     """Only a model that PEFT has wrapped has any use for the adapter's own names."""
-    remedy = f"To fold it into the weights, pass {argument('transforms', f'lora {_name(adapter)}')}."
+    remedy = f"To merge it into the weights, pass {argument('transforms', f'lora {_name(adapter)}')}."
     ours, theirs = (any(path_text(path).startswith("base_model") for path in each.tensors) for each in (ckpt, adapter))
     if theirs and not ours:
         raise Error("that is a LoRA adapter, and merge would only put its tensors beside the model's", remedy=remedy)

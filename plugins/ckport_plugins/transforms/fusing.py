@@ -25,7 +25,7 @@ def chunk(
     sizes: tuple[int, ...] = (),
     optional: bool = False,
 ) -> Transform:
-    """Cut each tensor with NAME in its path into PARTS along an axis: equal ones, or of the given sizes=.
+    """Split each tensor with NAME in its path into PARTS along an axis: equal ones, or of the given sizes=.
 
     The fused axis is 0 in torch's Linear, and -1 in Flax's Dense and GPT-2's Conv1D. `concat` undoes it.
 

@@ -21,7 +21,7 @@ Stack = dict[int, list[NameMatch]]  # the leaves of each layer
 
 
 def keep_layers(numbers: tuple[str, ...], layer: str | None = None, *patterns: Pattern) -> Transform:
-    """Keep the layers with these NUMBERS, in that order, and number them anew. 0..5 includes 5, and -1 is the last.
+    """Keep the layers with these NUMBERS, in that order, and renumber them. 0..5 includes 5, and -1 is the last.
 
     LAYER is their name, in which {} stands for the number. It is needed if the model has several stacks of layers.
 
@@ -53,7 +53,7 @@ def keep_layers(numbers: tuple[str, ...], layer: str | None = None, *patterns: P
 
 def _span(text: str) -> tuple[int, int]:
     if (ends := _NUMBERS.fullmatch(text)) is None:
-        raise Error(f"'{text}' is no layer's number", remedy="Write numbers and ranges with commas, as in 0..5,8,-1.")
+        raise Error(f"'{text}' is not a layer number", remedy="Write numbers and ranges with commas, as in 0..5,8,-1.")
     return int(ends[1]), int(ends[2] or ends[1])
 
 
@@ -73,7 +73,7 @@ def _only_stack(usual: dict[str, set[str]]) -> str:
         raise Error("no path has a usual name for layers", remedy="Give theirs after the numbers, as in 'stage_{}'.")
     raise Error(
         f"the source has several stacks of layers: {some((start + NUMBER for start in usual), 8)}",
-        remedy="Give one after the numbers, or an end that they share for all of them.",
+        remedy="Give one after the numbers, or a suffix that they share to choose them all.",
     )
 
 

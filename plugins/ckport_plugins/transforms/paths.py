@@ -8,7 +8,7 @@ from .common import exists, independent, located
 
 
 def subtree(path: Path) -> Transform:
-    """Keep only what lies at PATH, as the root. The rest is never read.
+    """Keep only the subtree at PATH, as the new root. The rest is never read.
 
     Example: -t 'subtree model/params'
     """
@@ -24,7 +24,7 @@ def subtree(path: Path) -> Transform:
 
 
 def nest(path: Path) -> Transform:
-    """Put everything beneath PATH. `subtree` undoes it.
+    """Move everything under PATH. `subtree` undoes it.
 
     Example: -t 'nest params'
     """
@@ -50,9 +50,9 @@ def drop(*patterns: Pattern, optional: bool = False) -> Transform:
 
 
 def copy(path: Path, new: Path, *, overwrite: bool = False) -> Transform:
-    """Put a copy of what lies at PATH at NEW as well. The copy is not tied to the original.
+    """Copy the tensor or subtree at PATH to NEW. The copy is not tied to the original.
 
-    What lies at NEW already is replaced only with overwrite=true.
+    Anything already at NEW is replaced only with overwrite=true.
 
     Example: -t 'copy wte.weight lm_head.weight'
     """

@@ -20,7 +20,7 @@ from ..inputs import Opened
 from ..operation import Operation
 from . import nesting, runs, sniffing
 
-UNFINISHED = "Its save did not finish, as an earlier step's did."
+UNFINISHED = "Its save did not finish, unlike an earlier step's."
 
 _ONE_OF = re.compile(r"(?<!\d)\d{3,}-of-(?P<count>\d{3,})|world_size_(?P<ranks>\d+)_rank_\d")
 _PADDING = 1 << 12  # a file may end in this many bytes that mean nothing

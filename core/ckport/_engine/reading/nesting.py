@@ -135,7 +135,7 @@ def grafted(ckpt: Checkpoint, branches: Mapping[Path, Checkpoint]) -> Checkpoint
         if partial is None and own.partial is not None:
             partial = f"At {quote_path(path)}: {own.partial}"
     if left_out:
-        note(f"The metadata and the companion files of {some(left_out)} were left out.", loss=True)
+        note(f"The metadata and the sidecar files of {some(left_out)} were left out.", loss=True)
     whole = Checkpoint(leaves, kinds=kinds, metadata=ckpt.metadata)
     return whole.with_metadata(attributes=attributes, partial=partial)
 

@@ -101,6 +101,6 @@ def _undecided(ckpt: Checkpoint, operation: Operation) -> Error:
     suffixes = dict.fromkeys(entry.suffixes[0] for entry in writers if entry.suffixes)
     example = ckpt.metadata.format if ckpt.metadata.format in {entry.name for entry in writers} else "FORMAT"
     return Error(
-        "its name does not tell the format",
+        "its name does not imply a format",
         remedy=f"Pass {argument('dst_format', example)}, or end the name in {' '.join(suffixes)}.",
     )

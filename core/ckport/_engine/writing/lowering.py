@@ -20,10 +20,10 @@ from ..._ir.text import some
 from ..._ir.tree import DICT, LIST, Empty, Kind, Node, Opaque
 from .. import record, string_arrays
 
-_OPAQUE = "What is not data was left out"
+_OPAQUE = "Functions and other non-data were left out"
 _CLASSES = "Classes were written as plain containers"
 _VALUES = "Plain values were left out"
-_FOLDED_KINDS = "Large containers of plain values changed their kinds or keys"
+_FOLDED_KINDS = "Large containers of plain values changed their types or keys"
 _CROWD = "Millions of plain values were left out of the tree"
 _UNRECORDED = (_OPAQUE, _CLASSES, _FOLDED_KINDS, _CROWD)  # losses, whatever the record says
 _LEFT_OUT = object()
@@ -174,7 +174,7 @@ class _Lowering:
             else:
                 native[name,] = leaf
         if self._kinds:
-            self.changes["Containers lost their kinds"] += self._kinds
+            self.changes["Containers lost their types"] += self._kinds
         return Checkpoint.unchecked(dict(native) or {(): Empty()}, {}, ckpt.metadata)
 
     def nested(self) -> Checkpoint:
@@ -195,7 +195,7 @@ class _Lowering:
         node = Node(self._holds.kind(value.kind))
         if node.kind != value.kind:
             is_class = self._holds.classes and value.kind.name != node.kind.name
-            self.changes[_CLASSES if is_class else "Containers changed their kinds"].append(path)
+            self.changes[_CLASSES if is_class else "Containers changed their types"].append(path)
         for key, child in value.items():
             lowered = self._visit(child, (*path, key))
             if lowered is _LEFT_OUT:

@@ -125,6 +125,6 @@ def _refuse_archive(target: Location, operation: Operation) -> None:
     archive = archives.outermost(target if found is None else found[0])
     if archive is not target:
         raise Error(
-            f"it would lie in the archive {archive}, and ckport only reads archives",
+            f"it would be inside the archive {archive}, and ckport only reads archives",
             remedy="Write somewhere else, and pack the result.",
         )

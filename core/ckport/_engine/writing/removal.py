@@ -55,7 +55,7 @@ def replacement(placement: Placement, created: Created) -> Replacement:
     found, overwrite = Replacement(files, entries), argument("overwrite", True)
     if blocking := [name for name in entries if name not in created.renewed]:
         what = f"step {placement.step}" if placement.step is not None and old else base / blocking[0]
-        found.obstacle = Error(f"{what} is there already", remedy=f"Pass {overwrite} to replace it.")
+        found.obstacle = Error(f"{what} already exists", remedy=f"Pass {overwrite} to replace it.")
     elif occupant:
         found.obstacle = Error(
             f"it holds {base / occupant[0]} already", remedy=f"Pass {overwrite} to write beside that."

@@ -31,7 +31,7 @@ def verify(written: Checkpoint, found: Checkpoint, holds: Holds, checksums: Chec
         checksums.measure(dict.fromkeys(other for _, other in pairs.values()))
         for path, (tensor, other) in pairs.items():
             if checksums[tensor] != checksums[other]:
-                raise _mismatch(f"{quote_path(path)} has other bytes")
+                raise _mismatch(f"{quote_path(path)} has different bytes")
 
 
 def _is_vouched_for(tensor: Tensor, found: Tensor, checksums: Checksums, vouches: Callable[[Store, str], bool]) -> bool:

@@ -20,7 +20,7 @@ class Migrate(Command):
         add("--check", action="store_true", help="write nothing, and exit 1 if a result is missing, stale or altered")
         add("--dry-run", action="store_true", help="write nothing, and name each file that would be replaced or pruned")
         add("--deep", action="store_true", help="hash remote files, rather than trust their size and ETag")
-        add("--force", action="store_true", help="replace outputs that were edited, or that the lock does not know")
+        add("--force", action="store_true", help="replace outputs that were edited, or are not in the lock")
         where = parser.add_mutually_exclusive_group().add_argument
         where("-j", "--jobs", type=int, default=1, metavar="N", help="use this many local processes")
         where("--scheduler", metavar="ADDRESS", help="run on this Dask scheduler's workers")

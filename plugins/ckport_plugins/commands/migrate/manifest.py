@@ -22,7 +22,7 @@ Choice = Number | str | None
 VERSION = 1
 USUAL_NAME = "ckport.toml"
 
-_TEXT, _TEXTS, _TABLE = "text in quotes", "a list of texts", "a table"
+_TEXT, _TEXTS, _TABLE = "text in quotes", "a list of strings", "a table"
 _STEP, _FLAG = 'a number or a word such as "latest", "best" or "all"', "true or false"
 _TYPES: dict[str, tuple[type, ...]] = {
     _TEXT: (str,),

@@ -33,7 +33,7 @@ def tiled(dtype: str, shape: Shape, pieces: Iterable[Piece]) -> Tensor:
     distinct: dict[tuple[Shape, str], Piece] = {}
     for piece in pieces:
         if piece.tensor.dtype != dtype or not len(piece.start) == len(piece.tensor.shape) == len(shape):
-            raise Damaged(f"{piece.file} has {piece.tensor}, which is no piece of {dtype}{list(shape)}")
+            raise Damaged(f"{piece.file} has {piece.tensor}, which is not a shard of {dtype}{list(shape)}")
         if all(piece.tensor.shape):
             distinct.setdefault((piece.start, str(piece.tensor)), piece)
     try:

@@ -45,4 +45,4 @@ class RunLayout:
 def note_if_relabelled(old: int | None, new: int) -> None:
     """Schedules go by the step, so a trainer goes on otherwise than it would have."""
     if old is not None and old != new:
-        note(f"Step {old} was relabelled as step {new}, and training would go on from there. step={old} keeps it.")
+        note(f"Step {old} was relabelled as step {new}, and training would resume from there. step={old} keeps it.")

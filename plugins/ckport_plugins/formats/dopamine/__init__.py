@@ -77,7 +77,7 @@ class Dopamine(Format):
                 attribute_files.check_complete(buffer, source)
             return ckpt.graft((_REPLAY,), Checkpoint.from_tree(buffer))
         if replay is None and iteration is not None and _buffer_files(directory, iteration):
-            note(f"The replay buffer was not read. {_asking_for_buffer()} adds it; replay=false does without.")
+            note(f"The replay buffer was not read. {_asking_for_buffer()} adds it; replay=false skips it.")
             return ckpt.with_metadata(details=_UNREAD)
         return ckpt
 
@@ -175,7 +175,7 @@ def _asking_for_buffer() -> str:
 def _note_no_buffer(*, was_overlooked: bool) -> None:
     text = "The result has no replay buffer, so Dopamine resumes from it only with allow_partial_reload=True."
     if was_overlooked:
-        text += f" To carry the source's along, pass {_asking_for_buffer()}."
+        text += f" To copy the source's, pass {_asking_for_buffer()}."
     note(text, loss=was_overlooked)
 
 

@@ -35,9 +35,7 @@ def check_complete(buffer: Mapping[str, Any], bundle: Location) -> None:
     """Refuse a part of Dopamine's own buffer. One of another class has none of its arrays."""
     missing = [name for name in _ESSENTIAL if name not in buffer]
     if missing and len(missing) < len(_ESSENTIAL):
-        raise Damaged(
-            f"its replay buffer lacks {missing[0]}_{bundle.name}.gz", remedy="Pass replay=false to do without."
-        )
+        raise Damaged(f"its replay buffer lacks {missing[0]}_{bundle.name}.gz", remedy="Pass replay=false to skip it.")
 
 
 def write(buffer: Mapping[str, Any], directory: Location, iteration: int, protocol: Protocol) -> None:

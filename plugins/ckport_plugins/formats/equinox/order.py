@@ -25,8 +25,8 @@ def paths_to_write(ckpt: Checkpoint, template: Checkpoint | None, order: Order |
     if order is None and _is_in_doubt(model):
         note(
             "The leaves are in the stored order, which must be that of the model's fields. "
-            f"{argument('like')} with a .safetensors that ckport.save made of the model settles that. If the model is "
-            f"made of dicts, whose keys JAX sorts, pass {argument('dst_format', 'equinox order=sorted')}."
+            f"{argument('like')} with a .safetensors that ckport.save made of the model removes the doubt. "
+            f"If it is made of dicts, whose keys JAX sorts, pass {argument('dst_format', 'equinox order=sorted')}."
         )
     return list(dict.fromkeys([*(path for path in paths if path in ckpt), *ckpt]))
 
@@ -44,7 +44,7 @@ def paths_to_read(shapes: Sequence[Shape], template: Checkpoint) -> list[Path]:
         if _is_in_doubt(template) and len(set(shapes)) < len(shapes):
             note(
                 "The template does not record the order of the model's fields, and leaves of one shape also fit it in "
-                "another. The live model, or a .safetensors that ckport.save made of it, settles their names."
+                "another. The live model, or a .safetensors that ckport.save made of it, determines their names."
             )
         if len(fitting[0]) < len(whole[0]):
             note("The file has only the model's arrays, so its Python numbers are the template's.")

@@ -55,7 +55,7 @@ def _pair(merge: Any) -> tuple[str, str]:
     match merge.split(" ") if isinstance(merge, str) else merge:
         case [str(first), str(second)]:
             return first, second
-    raise Error(f"its tokenizer has the merge {merge!r:.80}, which is no pair")
+    raise Error(f"its tokenizer has the merge {merge!r:.80}, which is not a pair")
 
 
 def _tokens(vocabulary: Json, added: Any, size: int) -> tuple[list[str], list[int]]:

@@ -142,7 +142,7 @@ def _take_along(plan: Plan, origin: Origin, contents: Contents) -> None:
     if contents.steps:
         note(f"The training steps in {source} were neither converted nor copied: {some_sorted(contents.steps)}.")
     if contents.unreadable:
-        note(f"What is unreadable or a loop in {source} was not copied: {some_sorted(contents.unreadable)}.", loss=True)
+        note(f"Unreadable files or loops in {source} were not copied: {some_sorted(contents.unreadable)}.", loss=True)
 
 
 def _config_beside(origin: Origin | None) -> Data | None:

@@ -17,7 +17,7 @@ from ckport.text import some
 MAGIC = b"\x89HDF\r\n\x1a\n"
 _BLOCK = 1 << 22
 
-#: Those of a group's attributes that are a text, or a list of texts.
+#: Those of a group's attributes that are a text, or a list of strings.
 Attributes = dict[str, str | list[str]]
 
 
@@ -139,7 +139,7 @@ class _Walk:
         import h5py
 
         if _ask(getattr, dataset, "external") or _ask(getattr, dataset, "is_virtual"):
-            raise Error(f"the data of '{path}' lies in another file, which ckport does not follow.")
+            raise Error(f"the data of '{path}' is in another file, which ckport does not follow.")
         shape, element = _ask(getattr, dataset, "shape"), _ask(getattr, dataset, "dtype")
         if shape is None:
             return None

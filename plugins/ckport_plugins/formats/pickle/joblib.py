@@ -69,5 +69,5 @@ def _become_array(record: Record, state: tuple[Any, ...]) -> None:
 def decompress_old(data: Data) -> Data:
     header = OLD_COMPRESSED.match(data.read(0, min(data.size, 32)))
     if header is None:
-        raise Damaged("one of its side files does not start as joblib's do")
+        raise Damaged("one of its sidecar files does not start as joblib's do")
     return Data.spool(inflated(data.slice(header.end()).chunks(), "joblib's stream", 1 << 19))

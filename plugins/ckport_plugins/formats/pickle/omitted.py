@@ -31,7 +31,7 @@ def note_omitted(root: Any, unused: Iterable[Record]) -> None:
     paths = paths_to(root, omitted)
     where = f": {some(paths, 5)}" if paths else ""  # what cloudpickle gives a function or a class has no path
     count = "1 tensor was" if len(omitted) == 1 else f"{len(omitted):,} tensors were"
-    note(f"{count} left out, for being inside code or outside a module's state_dict(){where}.", loss=True)
+    note(f"{count} left out, as part of code or outside a module's state_dict(){where}.", loss=True)
 
 
 def is_array(record: Record) -> bool:

@@ -19,7 +19,7 @@ def missing_part(ckpt: Checkpoint) -> str | None:
         elif name in ("NDArrayWrapper", "ZNDArrayWrapper"):
             outside.append(path)
     if cut:
-        return f"It holds only one rank's piece of {listed(cut, 5)}."
+        return f"It holds only one rank's shard of {listed(cut, 5)}."
     if outside:
         return f"joblib saved {listed(outside, 5)} in files of their own."
     if _is_zero_partition(ckpt):

@@ -139,7 +139,7 @@ class _TreeBuilder:
                     remedy=f"Pass {argument('src_format', 'nested=true')} to open it as a tensor.",
                 )
         if self._options.names == "model" and (seen := as_model(record)) is not NotImplemented:
-            note("What libraries keep beside each variable and module, such as its kind or sharding, was not read.")
+            note("The metadata of variables and modules, such as their type or sharding, was not read.")
             return seen
         return container(False, record)
 

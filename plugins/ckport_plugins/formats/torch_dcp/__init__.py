@@ -20,7 +20,7 @@ from .metadata import METADATA, rank_metadata
 class TorchDcp(Format):
     """A directory that torch.distributed.checkpoint saved, on any number of ranks, as whole tensors.
 
-    It is written with whole tensors too, which dcp.load cuts for any number of ranks and any sharding.
+    It is written with whole tensors too, which dcp.load reshards for any number of ranks and any sharding.
 
     Example: ckport convert checkpoint/ model.safetensors -t 'subtree model'
     """

@@ -20,7 +20,7 @@ class Trax(Format):
     """Trax 1.0 to 1.4, with its shards and sidecars read in. slots=false leaves out the Loop's optimizer state.
 
     It is written in the layout that was read, unless layout= names another; flat weights cannot be nested again.
-    With a step, a kept copy is written beside model.pkl.
+    With a step, a numbered copy is written beside model.pkl.
 
     Example: ckport convert run/model.pkl new_run/ --to 'trax layout=dict step=1000'
     """
@@ -63,7 +63,7 @@ class Trax(Format):
         was, is_chosen = _layout_of(ckpt), layout is not None
         layout = layout or was or ("dict" if step is not None or target.wants_directory else None)
         if layout is None:
-            note("The tree is no Trax training state, and was pickled as it is. Pass layout= to make it one.")
+            note("The tree is not a Trax training state, and was pickled as it is. Pass layout= to make it one.")
             return registered_only(ckpt, context.registry).with_metadata(layout=None)
         result = layouts.rearrange(ckpt, layout)
         # Unasked, a Trainer's state stays one, and the Trainer knows no pairs.

@@ -14,7 +14,7 @@ __all__ = ["has_lora_names", "lora"]
 
 
 def lora(adapter: str, *, scale: float = 1.0, at: Path = (), step: str | None = None, context: Context) -> Transform:
-    """Fold a PEFT LoRA or DoRA ADAPTER into the weights, as merge_and_unload does.
+    """Merge a PEFT LoRA or DoRA ADAPTER into the weights, as merge_and_unload does.
 
     scale= multiplies the adapter's own alpha / rank. at= names the model, such as a pipeline's unet, if the source
     holds more than that; step= chooses a step of the adapter's run directory.

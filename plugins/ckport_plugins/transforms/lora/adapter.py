@@ -84,15 +84,15 @@ def _config(source: Location) -> Config:
     file = (source if source.is_dir() else source.parent) / _CONFIG
     if not file.is_file():
         raise Error(
-            f"there is no {_CONFIG} with it, so it is no PEFT adapter, or its scaling is unknown",
+            f"there is no {_CONFIG} with it, so it is not a PEFT adapter, or its scaling is unknown",
             remedy="Name the directory that PEFT's save_pretrained wrote.",
         )
     config = parse_config(file.data(), f"its {_CONFIG}")
     if (kind := config.get("peft_type", "LORA")) != "LORA":
-        raise Error(f"its peft_type is {kind}, and only LORA is folded in, which includes DoRA", remedy=_IN_PEFT)
+        raise Error(f"its peft_type is {kind}, and only LORA is merged, which includes DoRA", remedy=_IN_PEFT)
     for key, effect in _UNSUPPORTED.items():
         if config.get(key):
-            raise Error(f"with {key}, the adapter {effect}, which ckport does not fold in", remedy=_IN_PEFT)
+            raise Error(f"with {key}, the adapter {effect}, which ckport does not merge", remedy=_IN_PEFT)
     if str(start := config.get("init_lora_weights")).lower().startswith(_CHANGING_THE_BASE):
         raise Error(
             f"init_lora_weights is {start}, so it was trained on a base that PEFT had changed",
@@ -137,7 +137,7 @@ def _layer(module: str, roles: dict[str, Tensor], config: Config) -> Layer:
     rank, alpha = _setting(config, "r", "rank_pattern", module), _setting(config, "lora_alpha", "alpha_pattern", module)
     if min(a.ndim, b.ndim) < 2 or not all(a.shape + b.shape):
         raise Error(
-            f"'{module}' has the factors {a} and {b}, which are no matrices",
+            f"'{module}' has the factors {a} and {b}, which are not matrices",
             remedy="If ZeRO-3 or FSDP saved it, gather the parameters before saving.",
         )
     if not all(dtypes.is_float(tensor.dtype) for tensor in roles.values()):
@@ -157,10 +157,10 @@ def _setting(config: Config, key: str, exceptions: str, module: str) -> float:
         value: Any = next(matching, config.get(key, 8))  # PEFT's default for both
     except (re.error, AttributeError) as error:
         raise Error(
-            f"{exceptions} in its {_CONFIG} is no table of regular expressions", remedy="Correct it."
+            f"{exceptions} in its {_CONFIG} is not a table of regular expressions", remedy="Correct it."
         ) from error
     if type(value) not in (int, float) or not math.isfinite(value):
-        raise Error(f"{key} in its {_CONFIG} is {value!r:.40}, which is no number", remedy="Correct it.")
+        raise Error(f"{key} in its {_CONFIG} is {value!r:.40}, which is not a number", remedy="Correct it.")
     return value  # type: ignore[no-any-return]
 
 

@@ -69,13 +69,13 @@ def decide(
         raise Error(
             f"{kind}={pattern.text} matches no weight that can be {MEANINGS[kind]}, going by the shapes of the "
             "weights, their biases and the template",
-            remedy="Mend or remove that pattern.",
+            remedy="Fix or remove that pattern.",
         )
     if undecided:
         stuck = [weight.path for group in undecided.values() for weight in group]
         otherwise = "" if has_template else f", or give the model as {argument('like')}"
         raise Error(
-            f"nothing tells what kind of layer has {listed(stuck, 1)}, and a wrong layout would go unnoticed",
+            f"it is unclear what kind of layer has {listed(stuck, 1)}, and a wrong layout would go unnoticed",
             [line for kinds, group in undecided.items() for line in _choices(kinds, group, has_template)],
             remedy=f"Add the options below that are true{otherwise}.",
         )

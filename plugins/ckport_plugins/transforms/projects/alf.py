@@ -21,7 +21,7 @@ def alf_legacy(*, networks: bool = False) -> Transform:
     """Do what ALF does to an old checkpoint as it loads it. A newer checkpoint stays as it is.
 
     X._linear.weight and X._linear.bias become X._weight and X._bias, and X._log_alpha of shape (1,) becomes a scalar.
-    networks=true adds the later renames that ALF does not make up for: an EncodingNetwork's _fc_layers become _nets,
+    networks=true adds the later renames that ALF does not handle: an EncodingNetwork's _fc_layers become _nets,
     and a categorical _projection_layer becomes _projection_layer._module.
 
     Example: -t 'alf-legacy networks=true'

@@ -50,7 +50,7 @@ def dopamine_linen() -> Transform:
     def apply(ckpt: Checkpoint) -> Checkpoint:
         networks = [key for key in ("online_params", "target_params") if ckpt.children((key,))]
         if not networks:
-            raise Error("it has neither 'online_params' nor 'target_params', so it is no bundle of a JAX agent.")
+            raise Error("it has neither 'online_params' nor 'target_params', so it is not the bundle of a JAX agent.")
         for key in networks:
             if "params" not in ckpt.children((key,)):
                 ckpt = map_nodes(ckpt, lambda tree: Node(_FROZEN_DICT, {"params": renumbered(tree)}), (key,))
