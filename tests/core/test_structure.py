@@ -113,3 +113,11 @@ def test_a_dtype_that_the_format_lacks_is_refused_by_name(tmp_path):
     with pytest.raises(Error, match=r"out\.npz: 'e/w' is bfloat16, which npz cannot record \(1 more tensors too\)"):
         ckport.save({"e": {key: np.zeros(1, ml_dtypes.bfloat16) for key in "wx"}}, tmp_path / "out.npz")
     assert not list(tmp_path.iterdir())
+
+
+def test_no_cast_is_advised_for_a_date(tmp_path):
+    np.savez(source := tmp_path / "in.npz", w=floats(2), day=np.array(["2020-01-01"], "datetime64[D]"))
+    with pytest.raises(Error, match=r"cannot record\. Drop it first"):
+        ckport.convert(source, tmp_path / "out.safetensors")
+    ckport.convert(source, tmp_path / "out.safetensors", transforms=["drop day"])
+    assert list(safetensors.numpy.load_file(tmp_path / "out.safetensors")) == ["w"]

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from ..._contract.formats import Holds
+from ..._ir import dtypes
 from ..._ir.checkpoint import Checkpoint, paths_by_tensor
 from ..._ir.errors import Error
 from ..._ir.folds import Fold
@@ -108,7 +109,9 @@ def _refuse_tensors(ckpt: Checkpoint, holds: Holds, name: str) -> None:
         held = _test(holds.dtypes, str)
         if unheld := {dtype for dtype in {tensor.dtype for tensor in ckpt.tensors.values()} if not held(dtype)}:
             paths = [path for path, tensor in ckpt.tensors.items() if tensor.dtype in unheld]
-            raise refuse(paths, f"is {ckpt.tensors[paths[0]].dtype}", "Cast or drop it first with a transform")
+            dtype = ckpt.tensors[paths[0]].dtype
+            can_cast = dtype in dtypes.STANDARD | dtypes.EXTENDED  # unlike a date, a string or raw bytes
+            raise refuse(paths, f"is {dtype}", f"{'Cast or drop' if can_cast else 'Drop'} it first with a transform")
     if not holds.names and not ckpt.tensors:
         raise Error(f"it has no tensors, and {name} holds nothing else", remedy="Choose another format.")
     if not holds.zero_size and (paths := [path for path, tensor in ckpt.tensors.items() if 0 in tensor.shape]):
