@@ -91,3 +91,10 @@ def test_a_redirect_to_another_server_takes_no_option_along(tmp_path):
         assert same(ckport.load(ckport.Location(f"{front.url}/x.safetensors", options)))
     assert all(each.headers["X-Api-Key"] == each.headers["X-Token"] == "secret" for each in front.log)
     assert mirror.log and not [each for each in mirror.log if "secret" in str(each.headers)]
+
+
+def test_an_index_page_is_fetched_once_however_many_formats_look_at_it(tmp_path):
+    ckport.save(TREE, tmp_path / "run", format="orbax step=4")
+    with serving(tmp_path, index=True) as web:
+        assert ckport.open(f"{web.url}/run/").metadata.step == 4
+    assert [each.path for each in web.log].count("/run/") == 1

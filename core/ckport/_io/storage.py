@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -131,7 +131,7 @@ class Storage:
         return self._stats[store, path]
 
     def list(self, store: Store, path: str) -> dict[str, bool]:
-        if self._stats is None or not store.lists_all:
+        if self._stats is None or store.is_local:
             return store.list(path)
         if (store, path) not in self._listings:
             self._listings[store, path] = store.list(path)
@@ -139,15 +139,26 @@ class Storage:
 
     def _stat_by_listings(self, store: Store, path: str) -> Stat | None:
         """Sniffing a directory asks for dozens of names that it lacks, and its listing answers for them all."""
-        inner = path
-        while store.lists_all and "/" in inner:
-            directory, _, name = inner.rpartition("/")
-            if (names := self._listings.get((store, directory))) is not None:
-                if name not in names:
-                    return None
+        unlisted = self._listings_without(store, path)
+        if unlisted and store.lists_all:
+            return None
+        stat = store.stat(path)
+        if stat is not None:  # such a store may list a name once it has been found
+            for directory in unlisted:
+                del self._listings[store, directory]
+        return stat
+
+    def _listings_without(self, store: Store, path: str) -> Sequence[str]:
+        """The directories above a path that have been listed and do not lead to it."""
+        found = []
+        while "/" in path:
+            path, _, name = path.rpartition("/")
+            if (names := self._listings.get((store, path))) is None:
+                continue
+            if name in names:
                 break
-            inner = directory
-        return store.stat(path)
+            found.append(path)
+        return found
 
     @contextmanager
     def caching_stats(self) -> Iterator[None]:
