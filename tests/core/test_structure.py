@@ -98,7 +98,7 @@ def test_a_loss_is_reported_and_strict_refuses_it(file, tmp_path):
     with pytest.raises(Error, match="Ties became copies"):
         ckport.convert(file, tmp_path / "out.msgpack", strict=True)
     losses = " ".join(ckport.convert(file, tmp_path / "out.msgpack").losses)
-    assert all(word in losses for word in ("Ties", "kinds", "Integer keys", "'values/2'"))
+    assert all(word in losses for word in ("Ties", "types", "Integer keys", "'values/2'"))
 
 
 def test_names_that_clash_are_refused_until_sep_parts_them(tmp_path):
