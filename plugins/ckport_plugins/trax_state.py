@@ -11,7 +11,9 @@
 
 from typing import Literal
 
-from ckport import Checkpoint, Empty, Path, Tensor
+from ckport import Checkpoint, Empty, Path
+
+from .tensors import integer
 
 Layout = Literal["tuple", "dict", "flat", "shards", "sidecars", "ppo3", "ppo4"]
 
@@ -47,9 +49,3 @@ def _positional_layout(ckpt: Checkpoint) -> Layout | None:
     if len(keys) == 4 and integer(ckpt.get((keys[1],))) is not None:
         return "tuple"
     return None if integer(ckpt.get((keys[2],))) is None else "ppo3" if len(keys) == 3 else "ppo4"
-
-
-def integer(leaf: object) -> int | None:
-    if isinstance(leaf, Tensor) and not leaf.shape and "int" in leaf.dtype:
-        return int.from_bytes(leaf.data.read(), "little", signed=leaf.dtype.startswith("int"))
-    return leaf if type(leaf) is int else None

@@ -126,3 +126,9 @@ def test_tensorflow_is_not_imported():
     program = "import sys, ckport; [ckport.load(each) for each in sys.argv[1:]]; print('tensorflow' in sys.modules)"
     sources = [CORPUS / "tensorflow/tf1-v1-single-file/model.ckpt", CORPUS / "tensorflow/tf2-manager"]
     assert subprocess.check_output([sys.executable, "-c", program, *sources], text=True) == "False\n"
+
+
+def test_an_array_of_no_strings_keeps_its_rows(tmp_path):
+    words = tf.zeros((2, 0), tf.string)
+    save("v2", tmp_path / "model", {"words": words, "w": floats(2)})
+    assert ckport.load(tmp_path / "model")["words"] == words.numpy().tolist() == [[], []]

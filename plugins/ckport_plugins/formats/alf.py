@@ -10,9 +10,10 @@ import json
 import re
 from typing import Any, TypeGuard
 
-from ckport import Checkpoint, Context, Damaged, Data, Error, Format, Location, Node, Step, Tensor, argument, note
+from ckport import Checkpoint, Context, Damaged, Error, Format, Location, Node, Step, argument, note
 
 from ..messages import within
+from ..tensors import integer, scalar
 from .common.resuming import RunLayout, note_if_relabelled
 from .torch import Torch, read_torch, write_torch
 
@@ -94,7 +95,7 @@ class Alf(Format):
         for module in _modules(root).values():
             for key in [k for k, value in module.items() if not wanted[_side(k, value)] or str(k).startswith(prefixes)]:
                 del module[key]
-        return Checkpoint.from_tree(root, metadata=dataclasses.replace(base.metadata, step=_step_in(root)))
+        return Checkpoint.from_tree(root, metadata=dataclasses.replace(base.metadata, step=integer(root.get(_STEP))))
 
     def prepare(self, ckpt: Checkpoint, target: Location, step: int, *, root: bool = False) -> Checkpoint:
         state = ckpt.to_nodes()
@@ -107,9 +108,9 @@ class Alf(Format):
             raise Error(f"ALF's steps are whole numbers, not {step}", remedy="Pass step=N.")
         _RUN.note_if_misplaced(ckpt.metadata.source, target, root)
         _drop_offline_buffer(state)
-        if (old := _step_in(state)) != step:  # the trainer keeps it as a 0-d array
+        if (old := integer(state.get(_STEP))) != step:  # the trainer keeps it as a 0-d array
             note_if_relabelled(old, step)
-            state[_STEP] = Tensor("int64", (), Data.of(step.to_bytes(8, "little", signed=True)))
+            state[_STEP] = scalar(step)
         return Checkpoint.from_tree(state, metadata=ckpt.metadata)
 
     def write(self, ckpt: Checkpoint, target: Location, step: int, *, root: bool = False) -> Location:
@@ -169,13 +170,6 @@ def _merge(root: Node, file: Location, side: str, context: Context) -> None:
             module.update(entries)
         else:
             note(f"'{name}' of {file} was left out, because it is no module's state.", loss=True)
-
-
-def _step_in(root: Node) -> int | None:
-    step = root.get(_STEP)
-    if isinstance(step, Tensor) and not step.shape and step.dtype.startswith("int"):
-        return int.from_bytes(step.data.read(), "little", signed=True)
-    return step if type(step) is int else None
 
 
 def _skeleton(value: Any) -> Any:

@@ -10,9 +10,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ckport import Checkpoint, Data, Error, Format, Holds, Kind, Location, Node, Path, Tensor, argument, note
+from ckport import Checkpoint, Error, Format, Holds, Kind, Location, Node, Path, Tensor, argument, note
 from ckport.text import some
 
+from ..tensors import integer, scalar
 from .common.placeholders import path_in_spec
 from .common.resuming import note_if_relabelled
 from .msgpack import DTYPES, holds_value, read_msgpack, write_msgpack
@@ -69,13 +70,12 @@ class T5x(Format):
         if type(state) is not Node:
             raise Error("its 'state' is not a container", remedy=f"Rename it with {argument('transforms')}.")
         state.setdefault("param_states", Node())
-        own = _whole_number(state.get("step"))
+        own = integer(state.get("step"))
         if step is None:
-            step = own if own is not None else ckpt.metadata.step if type(ckpt.metadata.step) is int else 0
+            step = own if own is not None else integer(ckpt.metadata.step) or 0
         note_if_relabelled(own, step)
         if own != step or type(state["step"]) is not Tensor:
-            dtype, size = ("int32", 4) if abs(step) < 1 << 31 else ("int64", 8)
-            state["step"] = Tensor(dtype, (), Data.of(step.to_bytes(size, "little", signed=True)))
+            state["step"] = scalar(step, "int32" if abs(step) < 1 << 31 else "int64")
         return Checkpoint.from_tree({"version": _VERSION, "optimizer": optimizer}, metadata=ckpt.metadata)
 
     def write(self, ckpt: Checkpoint, target: Location) -> None:
@@ -109,12 +109,6 @@ def _optimizer(ckpt: Checkpoint) -> Node:
         return Node(Kind(), root)
     note("The whole tree was taken for the weights, and put at optimizer/target.")
     return Node(Kind(), {"target": root})
-
-
-def _whole_number(leaf: object) -> int | None:
-    if type(leaf) is Tensor and not leaf.shape and leaf.dtype.startswith(("int", "uint")):
-        return int(leaf.numpy())
-    return leaf if type(leaf) is int else None
 
 
 def _stored_apart(ckpt: Checkpoint) -> dict[Path, str]:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
 from ckport import Checkpoint, Data, Error, Pattern, Tensor, Transform, dtypes, note
 
 from ..messages import listed
+from ..tensors import repeated_data
 from .common import checked_axis, chosen
 from .config_updates import follow_sizes
-
-_CHUNK = 1 << 19
+from .rows import row_blocks
 
 
 def slice(span: str, *patterns: Pattern, axis: int = 0, optional: bool = False) -> Transform:
@@ -54,13 +54,13 @@ def pad(
             return tensor
         if value != "mean":
             shape = (*rest[:along], count, *rest[along:])
-            filler = Tensor(tensor.dtype, shape, _repeated(_element(value, tensor.dtype), math.prod(shape)))
+            filler = Tensor(tensor.dtype, shape, repeated_data(_element(value, tensor.dtype), math.prod(shape)))
             return Tensor.concat([tensor, filler], along)
         if not dtypes.is_float(tensor.dtype) or not tensor.shape[along]:
             raise Error(f"{tensor} has no mean along axis {axis}", remedy="Give a number as value=.")
         others = [each for each in range(len(tensor.shape)) if each != along]
         row = Data.later(tensor.nbytes // tensor.shape[along], partial(_mean, tensor.transpose([along, *others])))
-        rows = Tensor(tensor.dtype, (count, *rest), _repeated(row, count))
+        rows = Tensor(tensor.dtype, (count, *rest), repeated_data(row, count))
         filler = rows.transpose([*range(1, along + 1), 0, *range(along + 1, len(tensor.shape))])
         return Tensor.concat([tensor, filler], along)
 
@@ -94,23 +94,11 @@ def _element(value: float, dtype: str) -> Data:
     return Data.of(made.tobytes())
 
 
-def _repeated(unit: Data, count: int) -> Data:
-    return Data.stream(unit.size * count, partial(_repetitions, unit.read, count))
-
-
-def _repetitions(read: Callable[[], bytes], count: int) -> Iterator[bytes]:
-    unit = read()
-    together = max(_CHUNK // max(len(unit), 1), 1)
-    for done in range(0, count, together):
-        yield unit * min(together, count - done)
-
-
 def _mean(tensor: Tensor) -> Data:
     """Of its rows, a few of which are in memory at a time."""
     import numpy as np
 
-    width = math.prod(tensor.shape[1:])
-    total: Any = np.zeros(width)
-    for block in tensor.blocks(max(_CHUNK // max(width, 1), 1) * width):
-        total += block.reshape(-1, width).astype("f8").sum(axis=0)
+    total: Any = np.zeros(math.prod(tensor.shape[1:]))
+    for rows in row_blocks(tensor):
+        total += rows.astype("f8").sum(axis=0)
     return Data.of((total / len(tensor)).astype(dtypes.to_numpy(tensor.dtype)).tobytes())

@@ -30,6 +30,7 @@ from ckport import (
 from ckport.text import some
 
 from ...messages import within
+from ...tensors import scalar
 from ..common.json_file import parse_json, read_json
 from ..common.trailing_bytes import with_tail
 from ..npy import EQUINOX_SUFFIX, MAGIC, Header, has_further_array, holds_dtype, npy_header, npy_size
@@ -178,7 +179,4 @@ def _as_tensor(number: Any) -> Tensor:
     if type(number) is int and not -(1 << 63) <= number < 1 << 64:
         remedy = f"Leave it out with {argument('transforms', 'drop PATH')}."
         raise Error("it has an integer of over 64 bits, which Equinox cannot load", remedy=remedy)
-    dtype, code = {bool: ("bool", "?"), int: ("int64", "<q"), float: ("float64", "<d")}[type(number)]
-    if type(number) is int and number >= 1 << 63:
-        dtype, code = "uint64", "<Q"
-    return Tensor(dtype, (), Data.of(struct.pack(code, number)))
+    return scalar(number, "uint64") if type(number) is int and number >= 1 << 63 else scalar(number)

@@ -10,6 +10,7 @@ from ckport.text import some
 
 from ...gguf_blocks import BLOCK_TYPES, BlockType, unknown_label
 from ...messages import within
+from ...tensors import integer
 from ..common.trailing_bytes import note_tail
 from .header import DTYPES, Header, TensorInfo, alignment_of, read_header
 
@@ -77,12 +78,10 @@ def _architecture(properties: dict[str, Any]) -> str | None:
 
 
 def _split_fact(header: Header, key: str) -> int | None:
-    match header.metadata.get(key):
-        case Tensor(shape=()) as number if "int" in number.dtype:
-            return int.from_bytes(number.data.read(), "little")
-        case None | int() as number:
-            return number
-    raise Damaged(f"its {key} is not an integer")
+    value = header.metadata.get(key)
+    if (number := integer(value)) is None and value is not None:
+        raise Damaged(f"its {key} is not an integer")
+    return number
 
 
 def _read_set(files: list[Location], known: dict[Location, Header]) -> list[tuple[Location, Header]]:

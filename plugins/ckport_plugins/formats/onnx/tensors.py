@@ -11,6 +11,7 @@ from typing import Any
 from ckport import Damaged, Data, Kind, Location, Node, Opaque, Tensor, dtypes, note
 
 from ...messages import within
+from ...tensors import ceil_div
 from ..common.arrays import nested
 from ..common.protobuf import Message, signed, widened
 
@@ -64,7 +65,7 @@ class TensorReader:
             return Opaque(what)
         dtype, count = _DTYPES[kind], math.prod(shape)
         bits = _BITS.get(dtype, 8 * dtypes.itemsize(dtype))
-        size = -(-count * bits // 8)
+        size = ceil_div(count * bits, 8)
         if proto.number(_DATA_LOCATION):
             stored = self._external(string_map(proto.messages(_EXTERNAL_DATA)), size)
         elif _RAW_DATA in proto:

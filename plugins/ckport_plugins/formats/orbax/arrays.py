@@ -1,22 +1,20 @@
 """Writing a tree's arrays as zarr2: in chunks in the data files of an OCDBT store, or as a plain directory each."""
 
 import json
-import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
-from ckport import Data, Location, Output, Tensor, dtypes
+from ckport import Location, Output, Tensor, dtypes
 
+from ...tensors import scalar
 from .chunking import Chunk, Grid, Shape, chunk_key, grid_for
 from .codecs import LEVEL, zstd_frame
 from .indexing import Extent, file_name, write_index
-from .tree import NUMBERS
 
 Number = bool | int | float
 
-_DTYPES = {bool: "bool", int: "int64", float: "float64"}
 _FILE_SIZE = 1_000_000_000
 
 
@@ -33,7 +31,7 @@ def write_arrays(arrays: Mapping[str, Tensor | Number], directory: Location, enc
     """`arrays` are by name. There must be at least one."""
     if not encoding.ocdbt:
         for name, leaf in arrays.items():
-            _write_plain(leaf if isinstance(leaf, Tensor) else _as_tensor(leaf), directory / name, encoding.zstd)
+            _write_plain(leaf if isinstance(leaf, Tensor) else scalar(leaf), directory / name, encoding.zstd)
         return
     tensors = {name: leaf for name, leaf in arrays.items() if isinstance(leaf, Tensor)}
     with ExitStack() as stack:
@@ -44,7 +42,7 @@ def write_arrays(arrays: Mapping[str, Tensor | Number], directory: Location, enc
             packer.copy(tensors)
     for name, leaf in arrays.items():
         if not isinstance(leaf, Tensor):  # a number is at hand even in a dry run, so it can lie in the index
-            tensor = _as_tensor(leaf)
+            tensor = scalar(leaf)
             packer.values[f"{name}/.zarray".encode()] = _description(tensor.dtype, (), (), False)
             packer.values[f"{name}/{chunk_key(())}".encode()] = tensor.data.read()
     write_index(packer.values, directory)
@@ -121,11 +119,6 @@ def _copy_chunks(tensor: Tensor, chunks: Sequence[Chunk], out: Output) -> None:
 
 def _padded_frame(size: int, chunk: bytes) -> bytes:
     return zstd_frame(chunk.ljust(size, b"\0"))
-
-
-def _as_tensor(number: Number) -> Tensor:
-    dtype = _DTYPES[type(number)]
-    return Tensor(dtype, (), Data.of(struct.pack(NUMBERS[dtype], number)))
 
 
 @lru_cache(256)

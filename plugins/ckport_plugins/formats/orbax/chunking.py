@@ -9,6 +9,8 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from ...tensors import ceil_div
+
 Shape = tuple[int, ...]
 
 #: An axis is cut into this many parts, while each keeps this many bytes. Larger arrays go to larger meshes.
@@ -36,7 +38,7 @@ def grid_for(shape: Shape, width: int) -> Grid:
     """The chunks of an array whose elements have `width` bytes, in C order."""
     chunk_shape = _chunk_shape(shape, width)
     nbytes, chunks, start = math.prod(chunk_shape) * width, [], 0
-    counts = [-(-size // step) for size, step in zip(shape, chunk_shape, strict=True)]
+    counts = [ceil_div(size, step) for size, step in zip(shape, chunk_shape, strict=True)]
     for position in itertools.product(*map(range, counts)):
         sizes = (min(step, size - at * step) for at, size, step in zip(position, shape, chunk_shape, strict=True))
         length = math.prod(sizes) * width
@@ -58,7 +60,7 @@ def _chunk_shape(shape: Shape, width: int) -> Shape:
     long_axes = [axis for axis, size in enumerate(shape) if size > 1]
     for number, axis in enumerate(long_axes):
         size, nbytes = shape[axis], math.prod(chunk) * width
-        parts = 1 << (-(-nbytes // _LARGEST) - 1).bit_length()  # a power of two, as most meshes are
+        parts = 1 << (ceil_div(nbytes, _LARGEST) - 1).bit_length()  # a power of two, as most meshes are
         if number < 2:
             parts = max(parts, *(min(count, _power_of_two_in(nbytes // least)) for count, least in _PARTS))
         if parts == 1:
@@ -74,7 +76,7 @@ def _step(size: int, parts: int) -> int:
     """The length that cuts an axis into about `parts` or more with little padding, at equal shares if it can."""
     while 2 * parts <= size:
         counts = range(parts, 2 * parts + 1, math.gcd(size, parts))
-        step = min((-(-size // count) for count in counts), key=lambda step: -size % step)
+        step = min((ceil_div(size, count) for count in counts), key=lambda step: -size % step)
         if -size % step <= size * _MOST_PADDING:
             return step
         parts *= 2

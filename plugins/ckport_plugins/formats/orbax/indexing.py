@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ckport import Location, Output
 
 from ..common.crc32c import crc32c
+from ..common.protobuf import encode_varint
 from .ocdbt import DATA, MANIFEST, MANIFEST_MAGIC, NODE_MAGIC, OWN_ID
 
 _LEAF_BYTES = 1 << 18
@@ -153,10 +154,4 @@ def _shared_length(first: bytes, second: bytes) -> int:
 def _numbers(numbers: Sequence[int]) -> bytes:
     if max(numbers, default=0) <= 0x7F:
         return bytes(numbers)
-    encoded = bytearray()
-    for number in numbers:
-        while number > 0x7F:
-            encoded.append(number & 0x7F | 0x80)
-            number >>= 7
-        encoded.append(number)
-    return bytes(encoded)
+    return b"".join(map(encode_varint, numbers))

@@ -29,6 +29,7 @@ from ckport import (
 )
 
 from ...messages import within
+from ...tensors import STRUCT_CODES
 from ..common.json_file import read_json
 from ..common.placeholders import missing_arrays, path_in_spec
 from ..msgpack import looks_like_msgpack, read_msgpack
@@ -39,8 +40,6 @@ from .zarr import Arrays
 METADATA, AGGREGATE, STRINGS = "_METADATA", "checkpoint", "_strings.json"
 PLACEHOLDER = "PLACEHOLDER://"
 SEQUENCE_KEY, DICT_KEY = 1, 2
-#: The struct code of each dtype that a Python number is saved as.
-NUMBERS = {"bool": "?", "int64": "<q", "float64": "<d"}
 
 _INDEX = re.compile(r"[0-9]{1,18}")
 _ARRAY_KINDS = ("jax.Array", "np.ndarray", "scalar")
@@ -249,6 +248,6 @@ def _number(tensor: Tensor) -> Any:
     """A Python number for a 0-d tensor; any other stays as it is."""
     if tensor.shape or tensor.dtype not in dtypes.STANDARD | dtypes.EXTENDED:
         return tensor
-    if tensor.dtype in NUMBERS:
-        return struct.unpack(NUMBERS[tensor.dtype], tensor.data.read())[0]
+    if tensor.dtype in STRUCT_CODES:
+        return struct.unpack(STRUCT_CODES[tensor.dtype], tensor.data.read())[0]
     return tensor.numpy().item()

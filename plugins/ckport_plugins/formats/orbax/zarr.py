@@ -8,13 +8,14 @@ import copy
 import itertools
 import math
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
 from ckport import Damaged, Data, Error, Tensor, check_limit, dtypes, limit, note
 
+from ...tensors import ceil_div, repeated_data
 from ..common.crc32c import crc32c
 from ..common.json_file import parse_json
 from . import fallback
@@ -26,7 +27,6 @@ DESCRIPTIONS = (".zarray", "zarr.json")
 _LITTLE = ({"name": "bytes", "configuration": {"endian": "little"}}, {"name": "bytes"})
 _PLAIN_TABLES = [[layout, {"name": "crc32c"}] for layout in _LITTLE]
 _ABSENT = (1 << 64) - 1
-_BLOCK = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -158,12 +158,7 @@ class Arrays:
         if not self._store.is_complete and not listed:
             note(f"Chunks that {self._store.directory} lacks count as zeros, which this version of Orbax left out.")
         element = _element(array.fill_value, array.dtype)
-        return Data.stream(size, partial(_repeat, element, size // len(element)))
-
-
-def _repeat(element: bytes, count: int) -> Iterator[bytes]:
-    for start in range(0, count, _BLOCK):
-        yield element * min(_BLOCK, count - start)
+        return repeated_data(Data.of(element), size // len(element))
 
 
 def _fail(error: Error) -> NoReturn:
@@ -201,7 +196,7 @@ def _decode(array: _Array, size: int, packed: Data, name: str) -> Data:
 
 
 def _counts(shape: Shape, chunk: Shape) -> list[int]:
-    counts = [-(-size // step) for size, step in zip(shape, chunk, strict=True)]
+    counts = [ceil_div(size, step) for size, step in zip(shape, chunk, strict=True)]
     check_limit("leaves", math.prod(counts), "chunks in one array")
     return counts
 

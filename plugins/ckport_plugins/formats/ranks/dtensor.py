@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ckport import Damaged, Error, Node, Tensor, argument, check_limit
 
+from ...tensors import ceil_div
 from ..common.pieces import Piece, Shape, Share
 from .trees import children, class_of, count_of, counts_of, field
 
@@ -132,7 +133,7 @@ def _held(size: int, cuts: list[_Cut]) -> list[range]:
 
 def _chunk(whole: range, count: int, index: int) -> range:
     """As torch.chunk cuts: each is rounded up, so the last ones may be short or empty."""
-    size = -(-len(whole) // count)
+    size = ceil_div(len(whole), count)
     return whole[index * size : (index + 1) * size]
 
 

@@ -16,6 +16,7 @@ from typing import Any
 from ckport import Damaged, Data, Error, Node, Tensor, dtypes, note
 from ckport.text import some
 
+from ...tensors import ceil_div
 from ..common.pieces import Shape
 from .trees import children, count_of, counts_of, field
 
@@ -120,7 +121,7 @@ def _from_slices_of_groups(
         paddings = (0,) * len(shapes) if listed is None else counts_of(listed, "a group's paddings")
         sizes = [math.prod(shape) for shape in shapes.values()]
         needed, alignment = sum(sizes) + sum(paddings), 2 * first.count
-        if len(paddings) != len(shapes) or _divided_up(needed, alignment) != _divided_up(flat.size, alignment):
+        if len(paddings) != len(shapes) or ceil_div(needed, alignment) != ceil_div(flat.size, alignment):
             raise Damaged(
                 f"group {index} needs {needed:,} elements, and its ranks have {flat.size:,}", remedy=_OTHER_SAVES
             )
@@ -134,7 +135,7 @@ def _from_slices_of_parameters(
     groups: list[dict[Any, Shape]], partitions: Sequence[Partition]
 ) -> Iterator[tuple[Any, Tensor]]:
     shapes = [(name, shape) for group in groups for name, shape in group.items()]
-    sizes = [_divided_up(math.prod(shape), len(partitions)) for _, shape in shapes]
+    sizes = [ceil_div(math.prod(shape), len(partitions)) for _, shape in shapes]
     flats = [_Flat(partition.groups, partition.file) for partition in partitions]
     for partition, flat in zip(partitions, flats, strict=True):
         if flat.size != sum(sizes):
@@ -150,7 +151,7 @@ def _frozen_in_stage_3(model: Any, models: Callable[[], list[Any]]) -> Iterator[
     ranks = models() if shapes else []
     for name, shape in shapes.items():
         slices = [field(each, "frozen_param_fragments", name) for each in ranks]
-        size = _divided_up(math.prod(shape), len(ranks))
+        size = ceil_div(math.prod(shape), len(ranks))
         for rank, part in enumerate(slices):
             if type(part) is not Tensor or math.prod(part.shape) != size:
                 raise Damaged(f"the model file of rank {rank} lacks its {size:,} elements of '{name}'")
@@ -159,10 +160,6 @@ def _frozen_in_stage_3(model: Any, models: Callable[[], list[Any]]) -> Iterator[
 
 def _without_padding(slices: list[Tensor], name: Any, shape: Shape) -> Tensor:
     return _Flat(slices, f"'{name}'").part(0, math.prod(shape)).reshape(shape)
-
-
-def _divided_up(count: int, divisor: int) -> int:
-    return -(-count // divisor)
 
 
 def _widened(buffer: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from ckport import Damaged, Data, Output, check_limit
 
+from ...tensors import ceil_div
 from ..common.crc32c import crc32c
 from ..common.protobuf import Cursor, encode_varint, varint
 
@@ -94,7 +95,7 @@ def _unsnap(packed: Data) -> bytes:
         if not 0 < back <= len(out):
             raise Damaged("a block of its table does not decompress")
         start = len(out) - back
-        out += (out[start : start + length] * -(-length // back))[:length]  # a copy may overlap its own output
+        out += (out[start : start + length] * ceil_div(length, back))[:length]  # a copy may overlap its own output
     if len(out) != size:
         raise Damaged("a block of its table does not decompress")
     return bytes(out)

@@ -1,12 +1,13 @@
 """TensorFlow's types and shapes, and the message `TensorProto`, in which graphs and V1 checkpoints keep values."""
 
 import math
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from ckport import Damaged, Data, Opaque, Tensor, check_limit, dtypes
 
+from ...tensors import repeated_data
+from ..common.arrays import nested
 from ..common.protobuf import Message, widened
 
 STRING = 7
@@ -26,7 +27,6 @@ _TYPE, _SHAPE, _CONTENT, _NARROW_INTEGERS, _STRINGS = 1, 2, 4, 7, 8
 RAW_FIELDS = {"float32": 5, "float64": 6, "complex64": 9, "complex128": 12}
 RAW_FIELDS |= {dtype: 18 for dtype in TYPE_NUMBERS if dtype.startswith("float8")}
 _VARINT_FIELDS = {"int64": 10, "bool": 11, "float16": 13, "bfloat16": 13, "uint32": 16, "uint64": 17}
-_REPEATED_AT_ONCE = 1 << 16
 
 Shape = tuple[int, ...]
 
@@ -36,13 +36,6 @@ def read_shape(shape: Message) -> Shape:
     if len(sizes) > 64:
         raise Damaged(f"a tensor has {len(sizes)} axes")
     return sizes
-
-
-def nested(strings: list[bytes], shape: Shape) -> Any:
-    if not shape:
-        return strings[0]
-    row = len(strings) // max(shape[0], 1)
-    return [nested(strings[start : start + row], shape[1:]) for start in range(0, len(strings), max(row, 1))]
 
 
 def stored_values(proto: Message, dtype: str) -> Data:
@@ -93,10 +86,4 @@ def _filled(stored: Data, dtype: str, size: int, name: str) -> Data:
     if stored.size == size:
         return stored
     last = stored.read(stored.size - width) if stored.size else bytes(width)
-    rest = size - stored.size
-    return Data.join([stored, Data.stream(rest, partial(_repeated, last, rest // width))])
-
-
-def _repeated(element: bytes, count: int) -> Iterator[bytes]:
-    for done in range(0, count, _REPEATED_AT_ONCE):
-        yield element * min(_REPEATED_AT_ONCE, count - done)
+    return Data.join([stored, repeated_data(Data.of(last), (size - stored.size) // width)])

@@ -14,11 +14,12 @@ from typing import Any
 from ckport import Damaged, Data, Error, Location, Opaque, Tensor, check_limit, dtypes
 
 from ...messages import within
+from ..common.arrays import nested
 from ..common.crc32c import crc32c
 from ..common.protobuf import Message, varint, widened
 from ..common.trailing_bytes import is_padding, note_tail
 from .table import Block, blocks, masked
-from .tensors import DTYPES, NOT_DATA, RAW_FIELDS, STRING, Shape, nested, read_shape, stored_values
+from .tensors import DTYPES, NOT_DATA, RAW_FIELDS, STRING, Shape, read_shape, stored_values
 
 #: A field of the index's header that TensorFlow does not know, and so skips. It holds the structure record.
 RECORD_FIELD = 7001

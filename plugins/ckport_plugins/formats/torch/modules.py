@@ -4,12 +4,12 @@ Any other tensor in them goes unused, which the pickle reader reports.
 """
 
 import re
-import struct
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ckport import Damaged, Data, Kind, Node, Tensor, check_limit, note
+from ckport import Damaged, Kind, Node, check_limit, note
 
+from ...tensors import scalar
 from ..pickle import Record, attributes, entries, members, plain
 
 ORDERED = Kind("dict", "collections.OrderedDict")
@@ -81,8 +81,7 @@ def _quantized_convolution(module: Record) -> dict[str, Any] | None:
 def _output_scale(scale: Any, zero_point: Any) -> dict[str, Any]:
     match scale, zero_point:
         case float(), int() if abs(scale) <= _LARGEST_FLOAT32 and zero_point.bit_length() < 64:
-            scale = Tensor("float32", (), Data.of(struct.pack("<f", scale)))
-            zero_point = Tensor("int64", (), Data.of(struct.pack("<q", zero_point)))
+            scale, zero_point = scalar(scale, "float32"), scalar(zero_point, "int64")
     return {"scale": scale, "zero_point": zero_point}
 
 

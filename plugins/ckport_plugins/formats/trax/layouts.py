@@ -5,7 +5,8 @@ from typing import Any
 
 from ckport import Checkpoint, Error, Kind, Node, Tensor, argument, note
 
-from ...trax_state import Layout, integer, shape_of
+from ...tensors import integer
+from ...trax_state import Layout, shape_of
 
 FLAT = ("flat", "shards", "sidecars")
 PPO = ("ppo3", "ppo4")

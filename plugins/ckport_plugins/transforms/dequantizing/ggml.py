@@ -10,11 +10,11 @@ from ckport import Checkpoint, Error, Tensor
 
 from ...gguf_blocks import BLOCK_TYPES, split_label, type_and_shape
 from ...messages import at_path
-from .rows import by_rows
+from ..rows import by_rows
 from .weights import Settings, Weight
 
 if TYPE_CHECKING:
-    from .rows import Array
+    from ..rows import Array
 
 
 def ggml(ckpt: Checkpoint, settings: Settings) -> Iterator[Weight]:

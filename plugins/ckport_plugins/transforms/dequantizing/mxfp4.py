@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 from ckport import Checkpoint, Tensor
 
 from ...messages import at_path
-from .rows import by_rows, powers_of_two
+from ..rows import by_rows
+from .arithmetic import powers_of_two
 from .settings import method_of
 from .weights import Settings, Weight, misfit, needed
 
 if TYPE_CHECKING:
-    from .rows import Array
+    from ..rows import Array
 
 _BYTES, _VALUES = 16, 32
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)

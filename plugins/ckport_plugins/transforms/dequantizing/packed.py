@@ -18,12 +18,14 @@ from typing import TYPE_CHECKING, Any
 from ckport import Checkpoint, Error, Path, Tensor, dtypes, note
 
 from ...messages import at_path
-from .rows import Groups, affine, by_rows, matrix, unpacked
+from ...tensors import ceil_div
+from ..rows import by_rows
+from .arithmetic import Groups, affine, matrix, unpacked
 from .settings import method_of, weight_settings
-from .weights import Settings, Weight, beside, ceil_div, misfit, name_of, needed
+from .weights import Settings, Weight, beside, misfit, name_of, needed
 
 if TYPE_CHECKING:
-    from .rows import Array
+    from ..rows import Array
 
 _WORD = 32
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight columns lies in its word

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from ckport import Checkpoint, Path, Tensor, note
 
 from ...messages import at_path
-from .rows import Groups, affine, matrix, repeated
+from ...tensors import ceil_div
+from .arithmetic import Groups, affine, matrix, repeated
 from .settings import method_of, weight_settings
-from .weights import Settings, Weight, beside, ceil_div, misfit, name_of, needed
+from .weights import Settings, Weight, beside, misfit, name_of, needed
 
 _USUAL_BLOCK = (128, 128)
 

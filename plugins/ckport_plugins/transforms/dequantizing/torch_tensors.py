@@ -1,13 +1,13 @@
 """torch's quantized tensors, which open as `int_repr`, `scale` and `zero_point`, and the layers that pack them."""
 
 import math
-import struct
 from collections.abc import Iterator
 
-from ckport import Checkpoint, Data, Error, Leaf, Path, Tensor
+from ckport import Checkpoint, Error, Leaf, Path, Tensor
 
 from ...messages import at_path
-from .rows import Groups, affine, repeated
+from ...tensors import scalar
+from .arithmetic import Groups, affine, repeated
 from .weights import Settings, Weight, beside, name_of
 
 _PACKED = "_packed_params"
@@ -53,7 +53,7 @@ def _values(codes: Tensor, scale: Leaf, zero_point: Leaf, axis: Leaf) -> Tensor:
     rows = math.prod(codes.shape[:-1])
     match scale, zero_point, axis:
         case float(scale), int(zero_point), None if abs(scale) < 3e38 and abs(zero_point) < 1 << 63:
-            scales = repeated(Tensor("float32", (1, 1), Data.of(struct.pack("<f", scale))), rows)
+            scales = repeated(scalar(scale, "float32").reshape((1, 1)), rows)
             return affine(codes.reshape((rows, columns)), scales, zero_point, Groups(columns)).reshape(codes.shape)
         case Tensor() as scale, Tensor() as zero_point, int(axis) if (
             0 <= axis < rank and scale.shape == zero_point.shape == (codes.shape[axis],)

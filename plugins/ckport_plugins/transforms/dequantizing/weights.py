@@ -41,7 +41,3 @@ def misfit(scheme: str, **tensors: Tensor | None) -> Error:
     shapes = ", ".join(f"{name} {tensor}" for name, tensor in tensors.items() if tensor is not None)
     remedy = "Dequantize before any transform that changes them, and check the model's quantization_config."
     return Error(f"these do not fit together as {scheme}: {shapes}", remedy=remedy)
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)

@@ -1,7 +1,8 @@
 """The merged weights, as recipes. Sums are taken in float32, or in float64 for such a weight, and rounded once.
 
 A row of `B @ A` needs only a row of B. So the product is a tensor of bands of rows, which threads compute side by
-side, and which is added to the weight element by element. Neither is ever in memory whole.
+side, and which is added to the weight element by element. Neither is ever in memory whole. A band is a
+stream, so that it reads A once; `by_rows` would read it for every block, or keep every layer's in memory.
 """
 
 from __future__ import annotations
@@ -9,13 +10,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckport import Data, Error, Tensor, dtypes, note
 
 from ..casting.narrow_floats import carrier
 from ..casting.rounding import rounded
+from ..rows import row_blocks, row_ranges
 from .adapter import Layer
 
 if TYPE_CHECKING:
@@ -114,14 +115,14 @@ def _product(left: Tensor, right: Tensor, scaling: float, dtype: str) -> Tensor:
             (stop - start) * width * dtypes.itemsize(dtype),
             partial(_product_chunks, left.slice(0, start, stop), right, scaling, dtype),
         )
-        for start, stop in _bands(len(left), width, _BAND)
+        for start, stop in row_ranges(len(left), width, _BAND)
     ]
     return Tensor(dtype, (len(left), width), Data.join(bands))
 
 
 def _product_chunks(left: Tensor, right: Tensor, scaling: float, dtype: str) -> Iterator[Any]:
     rows, columns = _read(left, dtype), _read(right, dtype)
-    for start, stop in _bands(len(rows), columns.shape[1], _BLOCK):
+    for start, stop in row_ranges(len(rows), columns.shape[1], _BLOCK):
         block = rows[start:stop] @ columns
         block *= scaling  # after the product, as PEFT does
         yield memoryview(block).cast("B")
@@ -136,23 +137,18 @@ def _rescaling(summed: Tensor, magnitude: Tensor, is_transposed: bool) -> Tensor
 
     if is_transposed:
         return _product(_ones(height, 1), Tensor(dtype, (1, width), factors(summed, magnitude)), 1, dtype)
-    bands = [factors(summed.slice(0, *band), magnitude.slice(0, *band)) for band in _bands(height, width, _BAND)]
+    bands = [factors(summed.slice(0, *band), magnitude.slice(0, *band)) for band in row_ranges(height, width, _BAND)]
     return _product(Tensor(dtype, (height, 1), Data.join(bands)), _ones(1, width), 1, dtype)
 
 
 def _factors(summed: Tensor, magnitude: Tensor, is_transposed: bool) -> Data:
     import numpy as np
 
-    width = summed.shape[1]
-    blocks = (block.reshape(-1, width) for block in summed.blocks(max(_BLOCK // width, 1) * width))
+    blocks = row_blocks(summed, _BLOCK)
     with np.errstate(all="ignore"):
         squares = (np.square(block).sum(axis=0 if is_transposed else 1, dtype="f8") for block in blocks)
         norms = np.sqrt(sum(squares) if is_transposed else np.concatenate(list(squares))).astype(summed.dtype)
         return Data.of((_read(magnitude, summed.dtype) / norms).tobytes())
-
-
-def _bands(height: int, width: int, elements: int) -> Iterator[tuple[int, int]]:
-    return pairwise([*range(0, height, max(elements // width, 1)), height])
 
 
 def _ones(*shape: int) -> Tensor:

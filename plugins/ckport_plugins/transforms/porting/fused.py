@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ckport import Error, Tensor, note, quote_path
 
 from ...messages import listed
+from ...tensors import zeros
 from .names import Model, Name
 
 
@@ -58,12 +59,12 @@ def join(tensors: Mapping[Name, Tensor], fusions: Fusions) -> dict[Name, Tensor]
         pieces: list[Tensor] = []
         for part in parts:
             if part is None:
-                pieces.append(_zeros(pieces[-1]))
+                pieces.append(zeros(pieces[-1].dtype, pieces[-1].shape))
                 continue
             whole = tensors[part.name]
             rows = whole.shape[0] // slots[part.name]
             piece = whole.slice(0, part.slot * rows, (part.slot + 1) * rows)
-            pieces.append(_zeros(piece) if part in used else piece)
+            pieces.append(zeros(piece.dtype, piece.shape) if part in used else piece)
             used.add(part)
             joined.pop(part.name, None)
         joined[name] = Tensor.concat(pieces)
@@ -90,9 +91,3 @@ def _add(first: Any, second: Any) -> Any:
     import numpy as np
 
     return np.where(second == 0, first, first + second)  # adding 0.0 would change the bits of -0.0
-
-
-def _zeros(like: Tensor) -> Tensor:
-    import numpy as np
-
-    return Tensor.from_function(np.zeros_like, like, elementwise=True)

@@ -9,8 +9,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ckport import Data, Error, Tensor, dtypes, note, quote_path
+from ckport import Error, note, quote_path
 
+from ...tensors import zeros
 from .fused import Fusions, Part
 from .names import Model, Name, pair
 
@@ -83,11 +84,8 @@ def with_biases(torch: Model, fusions: Fusions) -> Model:
     tensors, paths = dict(torch.tensors), dict(torch.paths)
     for name in (name for name in fusions if name not in tensors):
         weight = (*name[:-1], name[-1].replace("bias", "weight"))
-        dtype, rows = tensors[weight].dtype, tensors[weight].shape[0]
-        tensors[name], paths[name] = (
-            Tensor(dtype, (rows,), Data.of(bytes(rows * dtypes.itemsize(dtype)))),
-            paths[weight],
-        )
+        tensors[name] = zeros(tensors[weight].dtype, tensors[weight].shape[:1])
+        paths[name] = paths[weight]
     return Model(tensors, paths)
 
 

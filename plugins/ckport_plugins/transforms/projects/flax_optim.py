@@ -14,9 +14,10 @@ from dataclasses import dataclass
 from operator import methodcaller
 from typing import Any
 
-from ckport import Checkpoint, Data, Error, Kind, Node, Path, Tensor, Transform, note, quote_path
+from ckport import Checkpoint, Error, Kind, Node, Path, Tensor, Transform, note, quote_path
 
 from ...messages import listed
+from ...tensors import scalar
 from ..common import children, from_nodes, independent
 from .prelinen import renumbered
 
@@ -130,7 +131,7 @@ class _TrainState:
         """The number of updates so far, as the int32 scalar that optax keeps."""
         step = children(self.optimizer.get("state")).get("step")
         if isinstance(step, int):
-            return Tensor("int32", (), Data.of(step.to_bytes(4, "little", signed=True)))
+            return scalar(step, "int32")
         if not isinstance(step, Tensor):
             raise Error("the optimizer has no 'state/step'", remedy="To keep only the model, use linen-variables.")
         if step.shape:

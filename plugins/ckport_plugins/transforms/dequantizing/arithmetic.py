@@ -1,46 +1,17 @@
-"""The arithmetic that the schemes share, a few rows at a time.
-
-Each function takes a whole row as one element of an element-wise computation. So any part of a result costs only its
-own rows, and the scheduler runs it on every core in bounded memory.
-"""
+"""The arithmetic that the schemes share, a few rows at a time."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ckport import Data, Error, Tensor, dtypes
+from ckport import Error, Tensor
+
+from ..rows import by_rows
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    Array = NDArray[Any]
-
-
-def by_rows(function: Callable[..., Array], tensors: Sequence[Tensor], dtype: str, row: Sequence[int]) -> Tensor:
-    """`function` of equal runs along the tensors' first axis. Each step along it gives an array of the shape `row`."""
-    count = tensors[0].shape[0]
-    if not count * math.prod(row):
-        return Tensor(dtype, (count, *row), Data.of(b""))
-    whole_rows = [Tensor(f"void{8 * (tensor.nbytes // count)}", (count,), tensor.data) for tensor in tensors]
-    on_rows = partial(_on_rows, function, [(tensor.dtype, tensor.shape[1:]) for tensor in tensors])
-    result_row = f"void{8 * math.prod(row) * dtypes.itemsize(dtype)}"
-    return Tensor(
-        dtype, (count, *row), Tensor.from_function(on_rows, *whole_rows, dtype=result_row, elementwise=True).data
-    )
-
-
-def _on_rows(function: Callable[..., Array], forms: Sequence[tuple[str, tuple[int, ...]]], *rows: Array) -> Array:
-    import numpy as np
-
-    arrays = [
-        each.view(dtypes.to_numpy(dtype)).reshape(-1, *row) for each, (dtype, row) in zip(rows, forms, strict=True)
-    ]
-    with np.errstate(all="ignore"):  # a scale may be infinite, and the value then says so
-        result = np.ascontiguousarray(function(*arrays))
-    return result.reshape(-1).view(f"V{result.nbytes // len(result)}")
+    from ..rows import Array
 
 
 def matrix(tensor: Tensor) -> Tensor:
