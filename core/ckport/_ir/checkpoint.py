@@ -13,12 +13,10 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from .data import Data
-from .display import as_html
 from .errors import Error
 from .flattening import Flattener
 from .folds import Fold, unfolded
 from .matching import Matcher
-from .outline import outline, totals
 from .paths import Part, Path, parse_path, path_text, quote_path, untyped
 from .patterns import Pattern
 from .tensor import Tensor
@@ -440,6 +438,9 @@ class Checkpoint(Mapping[Any, Leaf]):  # its keys are paths, but a string finds 
 
     def _repr_html_(self) -> str:
         """What `ckport inspect` shows, for a notebook."""
+        from .display import as_html
+        from .outline import outline, totals
+
         source, step = self.metadata.source, self.metadata.step
         facts = [self.metadata.format, None if step is None else f"step {step}", totals(self.tensors.values())]
         heading = f"{source or 'Checkpoint'}: {', '.join(filter(None, facts))}"

@@ -3,7 +3,6 @@
 from ckport import Checkpoint, Error, Format, Holds, Location
 
 from .header import DTYPES, MAGIC
-from .metadata import described
 from .reading import read_gguf, split_files
 from .writing import BLOCKS, note_ggml_limits, with_raw_blocks, write_gguf
 
@@ -30,6 +29,8 @@ class Gguf(Format):
         return read_gguf(_set_in(source) or source)
 
     def prepare(self, ckpt: Checkpoint, target: Location, *, metadata: Location | None = None) -> Checkpoint:
+        from .metadata import described  # sniffing imports this module for every file
+
         if len(split_files(target)) > 1:
             raise Error("ckport writes one GGUF file, not a part of a set", remedy="Choose a name without '-of-'.")
         ckpt = with_raw_blocks(described(ckpt, metadata))

@@ -12,7 +12,6 @@ from .graph import is_graph, read_graph
 from .prefixes import INDEX, SIDE_FILE, STATE
 from .tensors import TYPE_NUMBERS
 from .variables import read_v1, read_v2
-from .writing import write_v2
 
 _SAVED_MODEL = "saved_model.pb"
 _GRAPHS = (_SAVED_MODEL, "saved_model.pbtxt")
@@ -98,6 +97,8 @@ class TensorFlow(Format):
         return ckpt.with_metadata(details={"strings": string_shapes(ckpt)})
 
     def write(self, ckpt: Checkpoint, target: Location, step: int | None = None, *, prefix: str | None = None) -> None:
+        from .writing import write_v2  # sniffing imports this module for every file
+
         if step is None and not target.wants_directory:
             if prefix is not None:
                 raise Error("prefix= is for a directory", remedy="End the destination in a slash, or leave it out.")
