@@ -1,8 +1,10 @@
 """Keras's shards open as the weights that it saves in one file."""
 
+import json
 import shutil
 import zipfile
 
+import h5py
 import keras
 import pytest
 
@@ -76,3 +78,32 @@ def test_sharded_epochs_are_a_run(tmp_path):
     for epoch in (9, 10):
         model.save_weights(tmp_path / f"epoch_{epoch}.weights.json", max_shard_size=SHARD)
     assert (ckport.steps(tmp_path), len(ckport.open(tmp_path).tensors)) == ([9, 10], 2)
+
+
+@pytest.fixture
+def of_transformers(tmp_path):
+    """As transformers 4 cuts a model up: each dataset lacks the first scope of the name that the index has."""
+    files = {}
+    for number, name in enumerate(["bert/pooler/dense/bias:0", "classifier/bias:0"], 1):
+        files[f"tf_bert_model/{name}"] = file = f"tf_model-{number:05}-of-00002.h5"
+        with h5py.File(tmp_path / file, "w") as shard:
+            shard[name], shard.attrs["layer_names"] = [float(number)], [name.encode()]
+    (tmp_path / "tf_model.h5.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}, indent=2))
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", ["tf_model.h5.index.json", "tf_model-00002-of-00002.h5"])
+def test_transformers_shards_open_as_one(of_transformers, name):
+    with ckport.open(of_transformers / name) as ckpt:
+        found = {"/".join(path): tensor.numpy().tolist() for path, tensor in ckpt.tensors.items()}
+    assert found == {"bert/pooler/dense/bias:0": [1.0], "classifier/bias:0": [2.0]}
+
+
+def test_one_of_transformers_shards_is_not_taken_for_the_model(of_transformers):
+    first, second = sorted(of_transformers.glob("*.h5"))
+    shutil.copy(first, second)
+    with pytest.raises(ckport.Damaged, match="lacks tf_bert_model/classifier/bias:0"):
+        ckport.open(first)
+    (of_transformers / "tf_model.h5.index.json").unlink()
+    with pytest.raises(ckport.Error, match="It is one shard"):
+        ckport.convert(first, of_transformers / "out.npz")

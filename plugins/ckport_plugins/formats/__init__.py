@@ -35,7 +35,7 @@ def ckport_register(registry: ckport.Registry) -> None:
         parts=["*_ckpt.*", "sentinel_*", "[0-9]*"])  # fmt: skip
     add("tensorflow", "tensorflow:TensorFlow", "TensorFlow checkpoints, SavedModels and frozen graphs",
         parts=["*-of-*", "*.meta", "checkpoint", "saved_model.pb"])  # fmt: skip
-    add("keras", "keras:Keras", "Keras .h5, .weights.h5 and .keras", parts=["*_[0-9]*.weights.h5"],
+    add("keras", "keras:Keras", "Keras .h5, .weights.h5 and .keras", parts=["*_[0-9]*.weights.h5", "*-of-*.h5"],
         yielding_suffixes=[".h5", ".hdf5", ".keras"], step_name="step-{}.weights.h5",
         requires=["h5py"], extra="keras")  # fmt: skip
     with registry.yielding():  # a plugin may have offered these before ckport did

@@ -1,7 +1,8 @@
 """Where Keras keeps weights: in one HDF5 file or in shards, alone or inside a `.keras` archive or its directory.
 
 Shards are files `STEM_00000.weights.h5` and so on, with an index `STEM.weights.json` whose `weight_map` gives one shard
-or several for each layer's group.
+or several for each layer's group. transformers has `tf_model-00001-of-00002.h5` and so on, with an index
+`tf_model.h5.index.json` that gives the shard of each variable.
 """
 
 import re
@@ -15,6 +16,7 @@ from ckport.text import some
 from ...zip_reader import Archive, first_name
 from ..common.json_file import parse_json
 from ..common.trailing_bytes import note_tail, with_tail
+from ..hub.names import index_names, is_index, shard_position, suffix_of, whole_name
 from .hdf5 import MAGIC, Attributes, Hdf5, read_hdf5
 
 _WEIGHTS, _INDEX, _CONFIG, _METADATA = "model.weights.h5", "model.weights.json", "config.json", "metadata.json"
@@ -64,7 +66,8 @@ def _is_unpacked(directory: Location) -> bool:
 
 
 def _is_index(file: Location) -> bool:
-    return file.name.endswith("weights.json") and re.match(rb'\s*{\s*"(metadata|weight_map)"', file.head) is not None
+    has_name = file.name.endswith("weights.json") or (is_index(file.name) and suffix_of(file.name) == ".h5")
+    return has_name and re.match(rb'\s*{\s*"(metadata|weight_map)"', file.head) is not None
 
 
 def _only_index(directory: Location) -> Location | None:
@@ -75,10 +78,16 @@ def _only_index(directory: Location) -> Location | None:
 
 def index_of(shard: Location) -> Location | None:
     """The index that lists a file. Without one, its number may just as well be an epoch."""
-    named = _SHARD.fullmatch(shard.name)
-    if named is None or not _is_index(index := shard.parent / f"{named['stem']}.weights.json"):
+    name = _index_name(shard.name)
+    if name is None or not _is_index(index := shard.parent / name):
         return None
     return index if shard.name in _groups_by_shard(index.data(), index.name) else None
+
+
+def _index_name(shard: str) -> str | None:
+    if named := _SHARD.fullmatch(shard):
+        return f"{named['stem']}.weights.json"
+    return index_names(whole_name(shard))[0] if shard_position(shard) and suffix_of(shard) == ".h5" else None
 
 
 def read_saved(source: Location) -> Saved:
@@ -159,7 +168,12 @@ def _read_shard(data: Data, shard: str, listed: list[str]) -> Hdf5:
         error.within(f"in {shard}")
         raise
     filled = {name.rpartition("/")[0] for name in found.datasets}
-    if lacking := [group for group in listed if group.strip("/") not in filled]:
+
+    def is_there(entry: str) -> bool:
+        """transformers lists a variable by its full name, and most often stores it without the first scope."""
+        return entry.strip("/") in filled or not found.datasets.keys().isdisjoint([entry, entry.partition("/")[2]])
+
+    if lacking := [entry for entry in listed if not is_there(entry)]:
         raise Damaged(f"{shard} lacks {some(lacking)}, which the index puts there", remedy="It may be another save's.")
     return found
 
@@ -180,6 +194,8 @@ def _groups_by_shard(index: Data, name: str) -> dict[str, list[str]]:
 
 def _other_shards(file: Location, found: Hdf5) -> str | None:
     """A sentence on the shards that `file` is one of, though no index lists it; None if it is whole."""
+    if (position := shard_position(file.name)) and file.name.startswith("tf_model-") and int(position[1]) > 1:
+        return f"It is one shard, and no index {_index_name(file.name)} lists it with the others."
     if (named := _SHARD.fullmatch(file.name)) is None:
         return None
     second = file.parent / f"{named['stem']}_00001.weights.h5"
