@@ -75,7 +75,7 @@ def test_pieces_that_a_transform_joins_are_not_refused():
 def test_numbered_files_with_no_name_in_common_are_no_steps(name):
     for number, names in enumerate(["ab", "cd"]):
         filled(f"model/{name.format(number)}", names=names)
-    with pytest.raises(Error, match="pieces of one checkpoint"):
+    with pytest.raises(Error, match="shards of one checkpoint"):
         ckport.open("model")
 
 
@@ -146,7 +146,7 @@ def test_an_unmarked_step_after_a_marked_one_is_unfinished():
     unmark("run/2"), unmark("run/4")
     assert ckport.steps("run") == [1, 3]
     report = ckport.convert("run", "out.npz")
-    assert report.step == 3 and "run/4 was passed over" in report.notes[0]
+    assert report.step == 3 and "run/4 was skipped" in report.notes[0]
     for source, step in (("run", 4), ("run/4", None)):
         with pytest.raises(Error, match=r"did not finish.*partial=true"):
             ckport.convert(source, "four.npz", step=step)

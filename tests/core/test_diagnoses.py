@@ -26,7 +26,7 @@ def test_a_plugin_names_what_no_format_reads_and_hides_no_checkpoint():
 def test_a_file_inside_a_checkpoint_points_to_it():
     filled("hf/", format="safetensors")
     Path("hf/config.json").write_text("{}")
-    with pytest.raises(ckport.Error, match="Name the checkpoint that it lies in, hf"):
+    with pytest.raises(ckport.Error, match="Name the checkpoint that contains it, hf"):
         ckport.open("hf/config.json")
 
 

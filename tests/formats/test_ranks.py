@@ -120,7 +120,7 @@ def test_a_missing_hugging_face_shard_is_named(copy):
 @pytest.mark.parametrize("case", ["fsdp", "sharded-tensor"])
 def test_a_rank_that_repeats_another_is_named(copy, case):
     shutil.copy(copy(case) / VERL.format(1), Path(case, VERL.format(2)))
-    with pytest.raises(Damaged, match=r"rank_2.pt has the same piece as \w+rank_1.pt"):
+    with pytest.raises(Damaged, match=r"rank_2.pt has the same shard as \w+rank_1.pt"):
         ckport.open(case)
 
 

@@ -154,7 +154,7 @@ class WebStore(RemoteStore):
                 return answer
             answer.release()
             url = url.join(URL(quote(answer.headers["Location"], "/%:@!$&'()*+,;=?#[]"), encoded=True))
-        raise OSError("the server redirects in a circle")
+        raise OSError("the server redirects in a loop")
 
     def _read(self, answer: Any, most: int) -> bytes:
         from fsspec.asyn import sync

@@ -73,7 +73,7 @@ def _unknown_file(place: Location, operation: Operation) -> Error:
             remedy=f"If it was saved in that format, copy or download it again. {_FORMATS}",
         )
     is_side_file = is_checkpoint(place.parent, operation)
-    remedy = f"Name the checkpoint that it lies in, {place.parent}." if is_side_file else _FORMATS
+    remedy = f"Name the checkpoint that contains it, {place.parent}." if is_side_file else _FORMATS
     return Damaged(f"no format knows a file that starts with {head[:8]!r}", remedy=remedy)
 
 

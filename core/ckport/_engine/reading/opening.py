@@ -62,9 +62,9 @@ class Source:
             if run is not None and run.series is not None and prefix is None and are_pieces(run.series, operation):
                 files = sorted(step.location.name for step in run.series.steps)
                 raise Error(
-                    f"it holds {some(files)}, which are the pieces of one checkpoint and not steps. ckport does not "
+                    f"it holds {some(files)}, which are shards of one checkpoint and not steps. ckport does not "
                     "join them",
-                    remedy=f"To convert one piece, name it and pass {argument('src_format', 'partial=true')}.",
+                    remedy=f"To convert one shard, name it and pass {argument('src_format', 'partial=true')}.",
                 )
             return run
         # A checkpoint's numbered parts are no steps, but it may hold earlier checkpoints of its own kind.
@@ -188,13 +188,13 @@ class Source:
         for step in run.unfinished:
             if step.label == chosen.label and (step.number or 0) > (chosen.number or 0):
                 asking = argument("step", step.number)
-                note(f"{step.location} was passed over, since its save did not finish. {asking} opens it.")
+                note(f"{step.location} was skipped, since its save did not finish. {asking} opens it.")
         numbered = run.series
         if numbered is None or "prefix" in self._options:
             return
         if len(numbered.steps) > 1 and not numbered.is_named_as_steps:
             note(
-                f"{chosen.location} was taken for the latest step of {numbered}, and the others were not read. "
+                f"{chosen.location} was treated as the latest step of {numbered}, and the others were not read. "
                 f"If they are steps, {argument('src_format', f'prefix={numbered.prefix}')} says so.",
                 loss=numbered.may_be_pieces,
             )

@@ -118,4 +118,6 @@ class _Sealed:
 
 
 def _died(task: Task, how: str) -> Outcome:
-    return task.job.outcome("failed", f"the process that converted {task.job.source} died {how}. Was memory short?")
+    return task.job.outcome(
+        "failed", f"the process that converted {task.job.source} died {how}. Did it run out of memory?"
+    )

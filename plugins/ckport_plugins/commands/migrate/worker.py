@@ -176,7 +176,7 @@ class _Work:
             if self._adopts(conversion):
                 return None
             if not task.force:
-                why = judged.reason if outputs.changed else "it is there already, the lock has no record of it"
+                why = judged.reason if outputs.changed else "it already exists, the lock has no record of it"
                 cause = f"{why}, and it differs from the planned result"
                 raise Error(cause, remedy="Pass --force to replace it.").at(self._dst, "write")
         overwrite = task.force or not outputs.same.keys().isdisjoint(names or outputs.same)

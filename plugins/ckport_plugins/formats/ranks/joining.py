@@ -44,10 +44,12 @@ class Ranks:
         ckpt = Checkpoint.from_tree(self._join(self.trees, ()))
         if self._replicas:
             names = listed(self._replicas)
-            note(f"Tensors that are not distributed were taken for replicas, and read from the first rank: {names}.")
+            note(
+                f"Tensors that are not distributed were assumed to be replicated, and read from the first rank: {names}."
+            )
         if self._unequal:
             names = listed(self._unequal)
-            note(f"What differs between the ranks, but is not distributed, has a key for each rank: {names}.")
+            note(f"Values that differ between ranks, but are not distributed, have a key for each rank: {names}.")
         return ckpt
 
     def _join(self, values: dict[Rank, Any], path: Path) -> Any:
@@ -105,7 +107,7 @@ class Ranks:
         holders: dict[object, Rank] = {}
         for rank, share in shares.items():
             if share.pieces and (other := holders.setdefault(share.pieces[0].start, rank)) != rank:
-                return incomplete(f"{gap.cause}, and {names[rank]} has the same piece as {names[other]}")
+                return incomplete(f"{gap.cause}, and {names[rank]} has the same shard as {names[other]}")
         return incomplete(f"{gap.cause}: it is spread over {ranks} ranks, and {len(shares)} of the files have it")
 
 

@@ -24,7 +24,7 @@ _START_OF_PICKLE = 1 << 16
 class TorchRanks(Format):
     """A torch file for each rank, as one checkpoint. Name their directory, or any one of them.
 
-    FSDP's DTensors and ShardedTensors are joined. Files that do not say how they were cut, such as Meta's
+    FSDP's DTensors and ShardedTensors are joined. Files that do not say how they were sharded, such as Meta's
     consolidated.NN.pth, open side by side under the keys 0, 1, and so on. partial=true opens one file alone.
 
     Example: ckport convert global_step_100/actor model.safetensors
@@ -76,7 +76,7 @@ class TorchRanks(Format):
 
 def note_side_by_side(files: str) -> None:
     note(
-        f"{files} do not say how their tensors were cut, so they opened side by side, with a key for each rank. "
+        f"{files} do not say how their tensors were sharded, so they opened side by side, with a key for each rank. "
         f"A map joins them: {argument('transforms', 'port hf')} or {argument('transforms', 'map FILE')}."
     )
 
