@@ -159,7 +159,7 @@ def _drop_offline_buffer(root: Node) -> None:
 def _merge(root: Node, file: Location, side: str, context: Context) -> None:
     if not file.exists():
         without = argument("src_format", f"alf {side[1:]}=false")
-        raise Damaged(f"{file} is missing", remedy=f"To do without it, pass {without}.")
+        raise Damaged(f"{file} is missing", remedy=f"To skip it, pass {without}.")
     with within(f"in {file}"):
         part = read_torch(file.decompressed.data(), context.registry, file=file).to_nodes()
     if not isinstance(part, Node) or part.kind.is_sequence:
@@ -169,7 +169,7 @@ def _merge(root: Node, file: Location, side: str, context: Context) -> None:
         if _is_module(module):
             module.update(entries)
         else:
-            note(f"'{name}' of {file} was left out, because it is no module's state.", loss=True)
+            note(f"'{name}' of {file} was left out, because it is not a module's state.", loss=True)
 
 
 def _skeleton(value: Any) -> Any:

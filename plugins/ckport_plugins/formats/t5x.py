@@ -34,7 +34,7 @@ _DIRECTORY_NAME = re.compile(r"(target|state)\.[\w.+=-]{0,240}[\w+=-]", re.ASCII
 class T5x(Format):
     """A T5X checkpoint: the weights are at optimizer/target, and the step and the slots at optimizer/state.
 
-    A tree of bare weights, or one of target and state, is put in its place there.
+    A tree of bare weights, or one of target and state, is moved there.
 
     Example: ckport convert params.msgpack run/ --to 't5x step=1000'
     """
@@ -107,7 +107,7 @@ def _optimizer(ckpt: Checkpoint) -> Node:
         return Node(Kind(), root["optimizer"])
     if "target" in top and top <= {"target", "state", "flax_mutables"}:
         return Node(Kind(), root)
-    note("The whole tree was taken for the weights, and put at optimizer/target.")
+    note("The whole tree was treated as the weights, and put at optimizer/target.")
     return Node(Kind(), {"target": root})
 
 

@@ -49,7 +49,7 @@ def pad(
         along = checked_axis(tensor, axis)
         count, rest = size - tensor.shape[along], (*tensor.shape[:along], *tensor.shape[along + 1 :])
         if count < 0:
-            raise Error(f"axis {axis} of {tensor} is longer than {size}", remedy="SIZE is the new length, in all.")
+            raise Error(f"axis {axis} of {tensor} is longer than {size}", remedy="SIZE is the new total length.")
         if count == 0:
             return tensor
         if value != "mean":
@@ -73,7 +73,7 @@ def _resizing(change: Callable[[Tensor], Tensor], patterns: tuple[Pattern, ...],
         # A model cannot load a tie whose names have different shapes.
         selected = {ckpt.tensors[path] for path in paths}
         if twins := [path for path, tensor in ckpt.tensors.items() if tensor in selected and path not in paths]:
-            note(f"What is tied to a resized tensor was resized with it: {listed(twins)}.")
+            note(f"Tensors tied to a resized one were resized with it: {listed(twins)}.")
         return follow_sizes(ckpt, ckpt.map_tensors(change, [*paths, *twins]))
 
     return apply

@@ -56,7 +56,7 @@ class _Record(NamedTuple):
         if element is not None and type(wanted) is Tensor and wanted.dtype in dtypes.EXTENDED:
             void = wanted.dtype if dtypes.itemsize(wanted.dtype) == element.size else void
         if element is not None and element.dtype == "void8" and not element.fields and void == "bfloat16":
-            note("The file does not name the type of its one-byte arrays. They are void8, unless like= tells.")
+            note("The file does not name the type of its one-byte arrays. They are void8, unless like= gives it.")
             void = "void8"
         value = self.header.value(self.content, context.registry, void)
         return value.numpy().item() if is_number(wanted) and type(value) is Tensor else value

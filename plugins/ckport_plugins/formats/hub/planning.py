@@ -133,7 +133,7 @@ def _take_along(plan: Plan, origin: Origin, contents: Contents) -> None:
     if origin.is_whole:
         origin.note_further_weights(origin.further_weights, loss=False)
     if is_changed and contents.weights:
-        stale = f"The transforms were not applied to {some_sorted(contents.weights)}, which went along unchanged."
+        stale = f"The transforms were not applied to {some_sorted(contents.weights)}, which were copied unchanged."
         if any(map(is_training_state, contents.weights)):
             stale += f" {argument('dst_format', 'training_state=false')} leaves out what only resuming needs."
         note(stale, loss=True)

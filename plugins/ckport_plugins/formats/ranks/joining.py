@@ -45,7 +45,8 @@ class Ranks:
         if self._replicas:
             names = listed(self._replicas)
             note(
-                f"Tensors that are not distributed were assumed to be replicated, and read from the first rank: {names}."
+                "Tensors that are not distributed were assumed to be replicated, "
+                f"and read from the first rank: {names}."
             )
         if self._unequal:
             names = listed(self._unequal)

@@ -156,7 +156,7 @@ def read_v1(files: list[Location]) -> dict[str, Any]:
         check_limit("leaves", len(declared), "variables")
     if not declared:
         raise Error(
-            "it is a LevelDB table, but no checkpoint", remedy="If it is the index of one, end its name in .index."
+            "it is a LevelDB table, but not a checkpoint", remedy="If it is the index of one, end its name in .index."
         )
     return {
         name: (_joined_strings if kind == STRING else _assemble)(slices[name], shape, name)
