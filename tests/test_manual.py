@@ -1,6 +1,8 @@
 """The manual's commands print what its pages show. A page that needs a format's own helpers is tested beside them."""
 
+import inspect
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -103,3 +105,12 @@ def test_the_page_on_tensorflow_and_keras():
     with torch.no_grad():
         wanted = theirs.head(theirs.norm(theirs.stem(image.permute(0, 3, 1, 2))).permute(0, 2, 3, 1).flatten(1))
     np.testing.assert_allclose(ours(image.numpy()), wanted, rtol=1e-4)
+
+
+def test_the_reference_gives_each_function_its_signature():
+    shown = dict(re.findall(r"^(\w+)\((.*?)\) ->", blocks("docs/api.md", "text")[0], re.DOTALL | re.MULTILINE))
+    assert list(shown) == ["convert", "open", "load", "save", "steps", "diff"]
+    for name, text in shown.items():
+        parameters = inspect.signature(getattr(ckport, name)).parameters.values()
+        untyped = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+        assert str(untyped) == f"({' '.join(text.split())}, registry=None)"
