@@ -1,5 +1,6 @@
 """The README and the recipes print what they show, and the libraries that they name accept the results."""
 
+import copy
 import hashlib
 import json
 import os
@@ -14,6 +15,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 import yaml
+from peft.helpers import rescale_adapter_scale
 
 import ckport
 import pages
@@ -129,11 +131,17 @@ def test_peft_and_diffusers():
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}
     unet = diffusers.UNet2DModel(**blocks, layers_per_block=1, norm_num_groups=4)
     diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained("pipeline", safe_serialization=False)
+    styled = peft.get_peft_model(copy.deepcopy(unet), peft.LoraConfig(target_modules=["to_q"], init_lora_weights=False))
+    layers = peft.get_peft_model_state_dict(styled.base_model.model)
+    diffusers.StableDiffusionPipeline.save_lora_weights("style", layers)
     follow("peft-diffusers", llama=EXAMPLES / "llama", adapter=EXAMPLES / "adapter")
     torch.testing.assert_close(llama("merged").state_dict(), merged := merged_by_peft().state_dict())
     halfway = {name: ((each + merged[name]) / 2).bfloat16() for name, each in llama().state_dict().items()}
     torch.testing.assert_close(llama("gentle").state_dict(), halfway)
     torch.testing.assert_close(type(unet).from_pretrained("unet").state_dict(), unet.state_dict(), rtol=0, atol=0)
+    with rescale_adapter_scale(styled, 0.8):
+        styled.merge_adapter()
+    torch.testing.assert_close(type(unet).from_pretrained("styled/unet").state_dict(), styled.unload().state_dict())
     half = diffusers.DiffusionPipeline.from_pretrained("half").unet.half()
     torch.testing.assert_close(half.state_dict(), unet.half().state_dict(), rtol=0, atol=0)
 

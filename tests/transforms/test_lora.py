@@ -193,6 +193,16 @@ def test_scale_multiplies_alpha_and_an_optimizer_beside_the_adapter_is_no_loss()
     assert_merges(model, wanted, "lora adapter scale=0.5")
 
 
+@pytest.mark.parametrize("spec", ["lora run", "lora run step=5"])
+def test_nor_is_the_optimizer_in_a_trainers_step(spec):
+    model = llama()
+    wanted = train(model)
+    torch.save({"m": torch.ones(2)}, "adapter/optimizer.pt")
+    Path("run").mkdir()
+    Path("adapter").rename("run/checkpoint-5")
+    assert_merges(model, wanted, spec)
+
+
 def test_the_result_can_be_sent_to_another_process_and_rearranged():
     model = llama()
     wanted = train(model, use_dora=True).model.layers[0].self_attn.q_proj.weight.detach().numpy()

@@ -16,6 +16,7 @@ __all__ = ["has_lora_names", "lora"]
 def lora(adapter: str, *, scale: float = 1.0, at: Path = (), step: str | None = None, context: Context) -> Transform:
     """Merge a PEFT LoRA or DoRA ADAPTER into the weights, as merge_and_unload does.
 
+    ADAPTER may also be what diffusers' save_lora_weights wrote.
     scale= multiplies the adapter's own alpha / rank. at= names the model, such as a pipeline's unet, if the source
     holds more than that; step= chooses a step of the adapter's run directory.
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ckport import Checkpoint, Context, Error, Location, Tensor, dtypes
+from ckport import Checkpoint, Context, Conversion, Error, Location, Tensor, dtypes
 from ckport.text import some
 
 from ...model_config import Config, by_name, parse_config
+from . import diffusers
 
 _CONFIG = "adapter_config.json"
-_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", *diffusers.WEIGHTS)
 _PREFIX = "base_model.model."
 # A state dict that PEFT did not save itself has the adapter's name, such as "default", after the role.
 _LORA = re.compile(
@@ -70,24 +71,43 @@ def has_lora_names(ckpt: Checkpoint) -> bool:
 def open_adapter(place: str, step: str | None, context: Context) -> Adapter:
     location = context.locate(place)
     # Its file is named, since the optimizer's state or a model may lie beside it.
-    files = [location / name for name in _WEIGHTS if step is None and name in location.names()]
-    ckpt = context.open(files[0] if files else location, step=step)
+    file = _weights_in(location) if step is None else None
+    if file is None and location.is_dir():
+        with Conversion(location, step=step, registry=context.registry) as run:
+            file = _weights_in(run.inputs()[0].location)
+    ckpt = context.open(location, step=step) if file is None else context.open(file)
     source = ckpt.metadata.source or location
     try:
-        return _sorted(ckpt, _config(source), str(source))
+        return _read(ckpt, source)
     except Error as error:
         error.at(source, "use")
         raise
 
 
-def _config(source: Location) -> Config:
+def _weights_in(directory: Location) -> Location | None:
+    names = directory.names()
+    return next((directory / name for name in _WEIGHTS if name in names), None)
+
+
+def _read(ckpt: Checkpoint, source: Location) -> Adapter:
     file = (source if source.is_dir() else source.parent) / _CONFIG
-    if not file.is_file():
+    if file.is_file() and source.name not in diffusers.WEIGHTS:
+        return _sorted(by_name(ckpt), _checked(parse_config(file.data(), f"its {_CONFIG}")), str(source))
+    if not diffusers.is_lora(ckpt):
         raise Error(
             f"there is no {_CONFIG} with it, so it is not a PEFT adapter, or its scaling is unknown",
-            remedy="Name the directory that PEFT's save_pretrained wrote.",
+            remedy="Name the directory that PEFT's save_pretrained or diffusers' save_lora_weights wrote.",
         )
-    config = parse_config(file.data(), f"its {_CONFIG}")
+    whole = Adapter(str(source), {})
+    for prefix, tensors, config in diffusers.peft_adapters(ckpt):
+        part = _sorted(tensors, _checked(config), whole.place)
+        whole.layers += [replace(layer, module=prefix + layer.module) for layer in part.layers]
+        whole.saved |= {prefix + name: tensor for name, tensor in part.saved.items()}
+        whole.tokens |= {prefix + module: rows for module, rows in part.tokens.items()}
+    return whole
+
+
+def _checked(config: Config) -> Config:
     if (kind := config.get("peft_type", "LORA")) != "LORA":
         raise Error(f"its peft_type is {kind}, and only LORA is merged, which includes DoRA", remedy=_IN_PEFT)
     for key, effect in _UNSUPPORTED.items():
@@ -102,9 +122,9 @@ def _config(source: Location) -> Config:
     return config
 
 
-def _sorted(ckpt: Checkpoint, config: Config, place: str) -> Adapter:
+def _sorted(tensors: dict[str, Tensor], config: Config, place: str) -> Adapter:
     adapter, modules = Adapter(place, config), dict[str, dict[str, Tensor]]()
-    for stored, tensor in by_name(ckpt).items():
+    for stored, tensor in tensors.items():
         name = stored.removeprefix(_PREFIX)
         if lora := _LORA.fullmatch(name):
             roles, role = modules.setdefault(lora["module"], {}), lora["role"] + (lora["bias"] or "")
