@@ -280,7 +280,7 @@ def test_any_file_of_zero_opens_its_step_and_each_is_needed(zero, name):
     run = zero(name)
     whole = loaded(run)
     for file in list((run / "global_step1").iterdir()):
-        assert loaded(file) == whole
+        assert (loaded(file) == whole) == (file.name != "mp_rank_00_model_states.pt")
         assert ("ds_version",) in ckport.open(file, format="partial=true")
         file.rename("aside")
         with pytest.raises(Damaged, match=rf"{file.name}.* is missing"):
@@ -390,3 +390,10 @@ def test_writing_over_a_checkpoint_of_more_ranks_leaves_none_of_it(copy):
 def test_two_paths_with_one_name_are_refused():
     with pytest.raises(Error, match=r"would both be named 'a\.b'"):
         ckport.save({"a.b": 1, "a": {"b": 2}}, "out", format="torch-dcp")
+
+
+def test_the_half_precision_model_of_stage_2_opens_alone():
+    file = CORPUS / "ranks/zero2-bf16/checkpoint/global_step1/mp_rank_00_model_states.pt"
+    found = ckport.load(file, transforms=["subtree module"], into="torch")
+    expected = torch.load(file, weights_only=True, mmap=True)["module"]
+    assert found.keys() == expected.keys() and all(found[name].equal(expected[name]) for name in found)

@@ -92,7 +92,7 @@ def test_a_dry_run_is_folded_by_layer(cli, llama):
         (["port nnx", "drop layers/up", "port hf"], "nnx-llama.map (mlp.{part:gate|up|down}_proj"),
         (["drop model.layers.1.mlp.up*", "port gguf"], "there is no 'model.layers.1.mlp.up_proj.weight'"),
         (["port maxtext num_attention_heads=3"], "is float32[24, 64], but the rule"),
-        (["port maxtex"], "Did you mean 'maxtext'?"),
+        (["port maxtex"], "maxtext, "),
         (["port maxtext scanned=false"], "Did you mean 'scan'?"),
         (["port maxtext scan=3"], "Choose scan=true or scan=false"),
         (["port tf1"], "no map leads to the naming 'tf1' for the model_type 'llama'"),

@@ -56,7 +56,7 @@ def fits(
         preferred = [{**each.findings, **settings} for each in like if each.is_whole]
         for of_source in _choices(whole, "left", settings, config):
             attempts = (
-                fit_of(whole, ckpt, {**of_source, **of_result}, given, config.content)
+                fit_of(whole, ckpt, {**of_source, **of_result}, given, config.keys)
                 for given in (*preferred, settings)
                 for of_result in _choices(whole, "right", given, config)
             )
@@ -70,7 +70,7 @@ def fits(
 def _choices(whole: Map, side: Side, settings: Settings, config: FoundConfig) -> Iterator[dict[str, Any]]:
     """Each way of choosing one side's options that are not set, the defaults first."""
     options = {option.name: option.values for option in whole.all(Option) if option.side == side}
-    values = Values(whole, settings, config.content)
+    values = Values(whole, settings, config.keys)
     for name, choices in options.items():  # a `let` of its name gives an option its default
         options[name] = tuple(sorted(choices, key=lambda choice: choice != values.lookup(name)))
     for name in options.keys() & settings.keys():

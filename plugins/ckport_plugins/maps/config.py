@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from ckport import Checkpoint, Context, Data, Error, Location
 
 from ..model_config import CONFIG, Config, parse_config
 
+_PARAMS = "params.json"
 _COMPANION = re.compile(
     r"(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|normalizer|chat_template"
     r"|(pre)?processor_config)\.json|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model"
@@ -22,6 +24,12 @@ class FoundConfig:
 
     content: Config = field(default_factory=dict)
     files: dict[str, Data] = field(default_factory=dict)
+    stated: Config = field(default_factory=dict)  # what the source says of itself, in its own library's words
+
+    @cached_property
+    def keys(self) -> Config:
+        """All that a map may look up."""
+        return {**self.stated, **self.content}
 
     @property
     def architecture(self) -> str | None:
@@ -31,6 +39,10 @@ class FoundConfig:
     @classmethod
     def find(cls, named: str | None, ckpt: Checkpoint, context: Context) -> FoundConfig:
         """The one that the user has named, or else the source's, or else the template's."""
+        return replace(cls._of_hub(named, ckpt, context), stated=_stated(ckpt))
+
+    @classmethod
+    def _of_hub(cls, named: str | None, ckpt: Checkpoint, context: Context) -> FoundConfig:
         if named is not None:
             place = context.locate(named)
             return cls._in(place, CONFIG, context) if place.is_dir() else cls._in(place.parent, place.name, context)
@@ -50,6 +62,13 @@ class FoundConfig:
         files = {CONFIG: config, **{each: context.file(directory / each).data() for each in beside}}
         remedy = "config= takes a config.json or its directory."
         return cls(parse_config(config, directory / name, remedy=remedy), files)
+
+
+def _stated(ckpt: Checkpoint) -> Config:
+    """The file's typed metadata, as GGUF has it, and Meta's params.json."""
+    metadata = ckpt.metadata
+    params = parse_config(metadata.companions[_PARAMS], _PARAMS) if _PARAMS in metadata.companions else {}
+    return {**metadata.properties, **params}
 
 
 def _has_config(directory: Location) -> bool:

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from ckport import Checkpoint, Context, Data, Error, Location, Transform, note
-from ckport.text import some, suggest
+from ckport.text import some
 
 from ..model_config import CONFIG, encode_config
 from . import choosing, language
@@ -60,7 +60,7 @@ def port(naming: str, *settings: str, config: str | None = None, context: Contex
     given = choosing.parse_settings(settings)
     namings = sorted({HUB, *(entry.naming for entry in context.registry.maps.values())})
     if naming not in namings:
-        raise Error(f"there is no naming '{naming}'", remedy=suggest(naming, namings))
+        raise Error(f"there is no naming '{naming}'", remedy=f"Choose from {some(namings, 40)}.")
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
         return _Port(naming, given, FoundConfig.find(config, ckpt, context), context).applied(ckpt)

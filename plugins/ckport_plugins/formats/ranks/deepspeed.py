@@ -40,6 +40,8 @@ _OPTIMIZER = re.compile(r"(?P<prefix>(bf16_)?)zero_pp_rank_(?P<rank>\d{1,9})_mp_
 _MODEL = re.compile(r"(zero_pp_rank_(?P<rank>\d{1,9})_)?mp_rank_(?P<mp>\d{2,4})_model_states\.pt")
 _OF_EXPERTS = re.compile(r".*expert_\d+_mp_rank_\d+_model_states\.pt|expp_rank_.*")
 _OF_PIPELINE = re.compile(r"layer_\d+-model_(\d+-model_)?states\.pt")
+#: In stages 1 and 2 it has all the half-precision weights, and people name it to get those.
+_WHOLE_MODEL = "mp_rank_00_model_states.pt"
 _LATEST, _LONGEST_TAG = "latest", 255
 #: Keys of the model's file that the state dict is made of, or that only describe the save.
 _USED = re.compile(
@@ -49,7 +51,7 @@ _USED = re.compile(
 
 
 class DeepSpeed(Format):
-    """DeepSpeed's ZeRO, stages 1 to 3, as the fp32 state dict. Name the run, a step's directory, or a file in that.
+    """DeepSpeed's ZeRO, stages 1 to 3, as the fp32 state dict. Name the run, a step's directory, or a rank's file.
 
     The optimizer's state is left out. partial=true opens only the file that is named.
 
@@ -66,6 +68,8 @@ class DeepSpeed(Format):
         if not _is_rank_file(source.name) or not source.is_file():
             return None
         names = source.parent.names()
+        if source.name == _WHOLE_MODEL and sum(bool(_MODEL.fullmatch(name)) for name in names) == 1:
+            return None
         return source if _is_zero(names) and sum(map(_is_rank_file, names)) > 1 else None
 
     def files(self, source: Location) -> list[Location]:
