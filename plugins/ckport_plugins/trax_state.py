@@ -48,4 +48,6 @@ def _positional_layout(ckpt: Checkpoint) -> Layout | None:
         return None
     if len(keys) == 4 and integer(ckpt.get((keys[1],))) is not None:
         return "tuple"
-    return None if integer(ckpt.get((keys[2],))) is None else "ppo3" if len(keys) == 3 else "ppo4"
+    if integer(ckpt.get((keys[2],))) is None:
+        return None
+    return "ppo3" if len(keys) == 3 else "ppo4"

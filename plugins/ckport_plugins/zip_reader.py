@@ -26,8 +26,8 @@ _ENCRYPTED, UTF8 = 0x1, 0x800
 _UNIX = 3, 19  # the systems whose members have a mode
 _CHUNK = 1 << 19
 _LZMA_MEMORY = 1 << 29  # a member names the size of its own dictionary
-_GRACE = 1 << 26  # bzip2 and LZMA honestly exceed the limit on inflation, in a member of zeros
-_GLANCE = 320  # bytes that usually hold a member's header and that of the .npy in it
+_ALWAYS_ALLOWED = 1 << 26  # bzip2 and LZMA honestly exceed the limit on inflation, in a member of zeros
+_FIRST_READ = 320  # bytes that usually hold a member's header and that of the .npy in it
 
 
 def first_name(head: bytes) -> str:
@@ -85,7 +85,7 @@ class Archive:
 
     def files(self) -> list[str]:
         """The names of the members, without those of directories and of what macOS adds."""
-        return [name for name, member in self.members.items() if not _is_litter(name, member)]
+        return [name for name, member in self.members.items() if not _is_ignored(name, member)]
 
     def open(self, name: str) -> Data:
         """A member's bytes, held against its checksum as they are read."""
@@ -125,7 +125,7 @@ class Archive:
         if name not in self.members:
             raise Damaged(f"it lacks the member '{name}'")
         member = flags, method, _, packed, size, offset, _ = self.members[name]
-        first = self._data.read(offset, max(min(offset + _GLANCE, self._data.size), offset + LOCAL.size))
+        first = self._data.read(offset, max(min(offset + _FIRST_READ, self._data.size), offset + LOCAL.size))
         magic, length, extra = _LOCAL_LENGTHS.unpack_from(first)
         if magic != b"PK\x03\x04" or (method == STORED and packed != size):
             raise Damaged(f"the header of its member '{name}' is broken")
@@ -139,7 +139,7 @@ class Archive:
                 f"its member '{name}' is encrypted, or compressed by method {method}",
                 remedy="Pack it again with deflate and no encryption.",
             )
-        if method == _DEFLATED or (method != STORED and size > _GRACE):
+        if method == _DEFLATED or (method != STORED and size > _ALWAYS_ALLOWED):
             check_limit("inflation", size // max(packed, 1), "decompressed bytes for each compressed one")
         length += LOCAL.size + extra
         found = member, offset + length, first[length:]
@@ -147,7 +147,7 @@ class Archive:
         return found
 
 
-def _is_litter(name: str, member: _Member) -> bool:
+def _is_ignored(name: str, member: _Member) -> bool:
     is_directory = name.endswith("/") and not member.size
     return is_directory or name.startswith("__MACOSX/") or name.rpartition("/")[2] == ".DS_Store"
 

@@ -210,3 +210,8 @@ def test_layers_are_kept_where_a_nested_config_is_null():
     model.config.text_config = None
     operate(model, "keep-layers 0")
     assert (config()["num_hidden_layers"], config()["text_config"]) == (1, None)
+
+
+def test_layers_keep_their_leading_zeros_where_the_name_has_other_digits():
+    tree = {f"conv{number:02}_3x3": floats(2) for number in range(3)}
+    assert list(after(tree, "keep-layers 1..2 conv{}_3x3")) == ["conv00_3x3", "conv01_3x3"]

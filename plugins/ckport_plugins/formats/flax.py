@@ -66,7 +66,7 @@ class Flax(Format):
     def files(self, source: Location) -> list[Location]:
         if _is_index(source):
             with suppress(Error):  # a damaged index cannot show which files are its own
-                return [source, *filter(Location.is_file, _shard_files(source))]
+                return [source, *filter(Location.is_file, shards.read_index(source).files)]
             return [source]
         directory = _gda_directory(source)
         names: set[str] = set()
@@ -89,19 +89,16 @@ def _is_index(file: Location) -> bool:
     return is_index(file.name) and suffix_of(file.name) == _SUFFIX
 
 
-def _shard_files(index: Location) -> list[Location]:
-    return [index.parent / name for name in dict.fromkeys(shards.read_index(index).shards.values())]
-
-
-def _read_shards(index: Location) -> Checkpoint:
+def _read_shards(file: Location) -> Checkpoint:
     """Each shard is a nested tree, and the index joins its paths by "/"."""
     leaves: dict[Path, Leaf] = {}
-    for file in _shard_files(index):
-        shard = shards.read_part(file, _tree)
+    index = shards.read_index(file)
+    for shard_file in index.files:
+        shard = shards.read_part(shard_file, _tree)
         if twice := [path for path in shard if path in leaves]:
-            raise Damaged(f"{quote_path(twice[0])} is both in {file} and in another shard")
+            raise Damaged(f"{quote_path(twice[0])} is both in {shard_file} and in another shard")
         leaves.update(shard)
-    if lacking := shards.read_index(index).shards.keys() - {"/".join(map(str, path)) for path in leaves}:
+    if lacking := index.shards.keys() - {"/".join(map(str, path)) for path in leaves}:
         raise Damaged(f"its shards lack {some(sorted(lacking))}, which the index lists")
     return Checkpoint(leaves)
 

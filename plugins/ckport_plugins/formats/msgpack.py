@@ -56,7 +56,9 @@ def read_msgpack(data: Data, *, file: Location | None = None) -> Any:
 
 def looks_like_msgpack(head: bytes) -> bool:
     """Whether a file can be a tree that starts like this. The format has no magic number."""
-    kind, size = _FIXED.get(head[0]) or _SIZED.get(head[0]) or ("", 0) if head else ("", 0)
+    if not head:
+        return False
+    kind, size = _FIXED.get(head[0]) or _SIZED.get(head[0]) or ("", 0)
     if kind not in ("map", "array", "ext") or (size == 0 and len(head) > 1):
         return False
     parser = _Parser(Data.of(head))
@@ -217,8 +219,10 @@ def write_msgpack(tree: Any, out: Output) -> None:
             array(tensor, ((stop - start) // width,), start, stop)
 
     def write(value: Any) -> None:
-        if isinstance(value, Tensor):
-            chunked(value) if value.nbytes > _LARGEST_ARRAY else array(value, value.shape, 0, value.nbytes)
+        if isinstance(value, Tensor) and value.nbytes > _LARGEST_ARRAY:
+            chunked(value)
+        elif isinstance(value, Tensor):
+            array(value, value.shape, 0, value.nbytes)
         elif isinstance(value, list) or (isinstance(value, Node) and value.kind.is_sequence):
             out.write(packer.pack_array_header(len(value)))
             for child in value.values() if isinstance(value, Node) else value:
@@ -240,5 +244,8 @@ def write_msgpack(tree: Any, out: Output) -> None:
 
 def _sized(tag: int, size: int) -> bytes:
     """The shortest of three tags that count with 1, 2 and 4 bytes."""
-    index = (size > 0xFF) + (size > 0xFFFF)
-    return bytes([tag + index]) + size.to_bytes(1 << index)
+    if size <= 0xFF:
+        return struct.pack(">BB", tag, size)
+    if size <= 0xFFFF:
+        return struct.pack(">BH", tag + 1, size)
+    return struct.pack(">BI", tag + 2, size)

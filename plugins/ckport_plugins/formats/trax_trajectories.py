@@ -9,7 +9,7 @@ from ckport import Checkpoint, Context, Damaged, Error, Format, Kind, Location, 
 
 from .pickle import Pickle, Protocol, read_pickle, registered_only, write_pickle
 
-_GLANCE = 16  # files to look at when sniffing
+_MOST_SNIFFED = 16  # files to look at when sniffing
 _POLICY = re.compile(r"model(-\d{6,})?\.pkl(\.gz)?")
 
 
@@ -29,7 +29,7 @@ class Trajectories(Format):
             return False
         if any(_POLICY.fullmatch(name) and not _is_shard(source / name) for name in source.names()):
             return False  # a run, which may keep its dumps in a subdirectory
-        return any(_is_shard(source / name) for name in islice(source.walk(), _GLANCE) if name.endswith(".pkl"))
+        return any(_is_shard(source / name) for name in islice(source.walk(), _MOST_SNIFFED) if name.endswith(".pkl"))
 
     def files(self, source: Location) -> list[Location]:
         return list(filter(_is_shard, (source / name for name in source.walk())))

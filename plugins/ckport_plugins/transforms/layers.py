@@ -79,12 +79,17 @@ def _only_stack(usual: dict[str, set[str]]) -> str:
 
 def _stacks(hits: Sequence[NameMatch], name: str) -> dict[str, Stack]:
     """By the text before their numbers."""
-    before, _, after = name.partition(NUMBER)
     stacks: dict[str, Stack] = {}
     for hit in hits:
-        number = int(hit.name.removeprefix(before).removesuffix(after))
-        stacks.setdefault(hit.before + before, {}).setdefault(number, []).append(hit)
+        start = hit.before + name.partition(NUMBER)[0]
+        stacks.setdefault(start, {}).setdefault(int(_digits(hit, name)), []).append(hit)
     return stacks
+
+
+def _digits(hit: NameMatch, name: str) -> str:
+    """What stands for the {} in `name`."""
+    before, _, after = name.partition(NUMBER)
+    return hit.name.removeprefix(before).removesuffix(after)
 
 
 def _within(span: tuple[int, int], stack: Stack, start: str) -> range:
@@ -99,11 +104,12 @@ def _within(span: tuple[int, int], stack: Stack, start: str) -> range:
 def _renumbered(ckpt: Checkpoint, stack: Stack, chosen: Sequence[int], name: str) -> dict[Path, Placed]:
     """The new numbers start from 0, or from 1 if the old ones do. A repeated layer is a copy, not a tie."""
     hits = [hit for layer in stack.values() for hit in layer]
-    digits = [re.findall("[0-9]+", hit.name)[-1] for hit in hits]
+    digits = [_digits(hit, name) for hit in hits]
     width = max((len(each) for each in digits if each.startswith("0")), default=1)  # as in layer_007
+    first = 1 if min(stack) == 1 else 0
     moves: dict[Path, Placed] = {hit.path: [] for hit in hits}
     for position, number in enumerate(chosen):
-        new = name.replace(NUMBER, f"{position + (min(stack) == 1):0{width}}")
+        new = name.replace(NUMBER, f"{first + position:0{width}}")
         for hit in stack[number]:
             leaf, is_repeat = ckpt[hit.path], number in chosen[:position]
             copy = independent(leaf) if is_repeat and isinstance(leaf, Tensor) else leaf

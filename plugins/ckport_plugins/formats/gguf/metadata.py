@@ -70,9 +70,8 @@ def _borrowed(file: Location) -> Described:
     except Error as error:
         error.at(file, "read")
         raise
-    return dict(other.metadata.properties), {
-        name: other.tensors[name,] for name in _SETTINGS if (name,) in other.tensors
-    }
+    settings = {name: other.tensors[name,] for name in _SETTINGS if (name,) in other.tensors}
+    return dict(other.metadata.properties), settings
 
 
 def _derived(ckpt: Checkpoint, tensors: dict[str, Tensor]) -> Described:

@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckport import Data, Error, Tensor
+from ckport import Data, Error, Tensor, limit
 
 from ...model_config import (
     CONFIG,
@@ -54,8 +54,11 @@ _ARCHITECTURE_KEY = re.compile(
 
 def try_parse(data: Data) -> Config | None:
     """None for a file that is no JSON object. That one goes along as any other file does."""
+    if data.size > limit("header"):
+        return None
+    content = Data.of(data.read())  # a file that cannot be read is an error all the same
     try:
-        return parse_config(data, CONFIG)
+        return parse_config(content, CONFIG)
     except Error:
         return None
 

@@ -18,12 +18,17 @@ WriteFile = Callable[[Checkpoint, Location, Location | None], None]
 _RECORD = "ckport"
 _LONGEST_NAME = 255
 # torch.distributed.checkpoint puts this attribute in every safetensors file that it writes.
-_DCP_OFFSETS = "DCP_SHARDING_INFO"
+DCP_OFFSETS = "DCP_SHARDING_INFO"
 
 
 class Index(NamedTuple):
     shards: dict[str, str]  # the file of each tensor
     record: str | None
+    directory: Location
+
+    @property
+    def files(self) -> list[Location]:
+        return [self.directory / name for name in dict.fromkeys(self.shards.values())]
 
 
 def read_index(file: Location) -> Index:
@@ -36,7 +41,7 @@ def read_index(file: Location) -> Index:
             raise Damaged(f"{file} puts {key!r} in {shard!r:.80}, which is not the name of a file")
     facts = content.get("metadata")
     record = facts.get(_RECORD) if isinstance(facts, dict) else None
-    return Index(shards, record if isinstance(record, str) else None)
+    return Index(shards, record if isinstance(record, str) else None, file.parent)
 
 
 def find_index(file: Location) -> Location | None:
@@ -61,7 +66,7 @@ def read(file: Location, read_file: ReadFile) -> Checkpoint:
 
 
 def _what_is_missing(file: Location, ckpt: Checkpoint) -> str | None:
-    if _DCP_OFFSETS in ckpt.metadata.attributes:
+    if DCP_OFFSETS in ckpt.metadata.attributes:
         return "It is one rank's file from torch.distributed.checkpoint, and the rest of its tensors is in the others."
     position = shard_position(file.name)
     if position is None:
@@ -90,7 +95,7 @@ def _read_shards(file: Location, read_file: ReadFile) -> Checkpoint:
         leaves |= {path: leaf for path, leaf in shard.items() if path not in leaves}
     first = next(iter(shards.values()))
     # DCP writes an index only where the tensors are whole, and its offsets would mark the result as one rank's file.
-    attributes = {key: value for key, value in first.metadata.attributes.items() if key != _DCP_OFFSETS}
+    attributes = {key: value for key, value in first.metadata.attributes.items() if key != DCP_OFFSETS}
     return Checkpoint(leaves, kinds=first.kinds, metadata=Metadata(attributes=attributes, record=index.record))
 
 

@@ -39,6 +39,11 @@ def read_hdf5(data: Data) -> Hdf5:
         return Hdf5(_flattened(tree), walk.groups, data.slice(_end_of_file(data)))
 
 
+def parent_groups(names: Iterable[str]) -> set[str]:
+    """Every group that one of these paths lies in, but for the root."""
+    return {name[:end] for name in names for end, letter in enumerate(name) if letter == "/"}
+
+
 def _flattened(tree: dict[str, Any]) -> dict[str, Any]:
     """The IR does this within its limits, which matter where one group is linked from many places."""
     datasets = {}
@@ -48,7 +53,7 @@ def _flattened(tree: dict[str, Any]) -> dict[str, Any]:
     return datasets
 
 
-def _ask(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+def _checked(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     """One call of h5py. It reads the file at each, and has no exception of its own for one that makes no sense."""
     try:
         return function(*args, **keywords)
@@ -59,11 +64,11 @@ def _ask(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
 def _open(data: Data) -> Any:
     import h5py
 
-    return _ask(h5py.File, data.open(), "r")
+    return _checked(h5py.File, data.open(), "r")
 
 
 def _attribute(item: Any, name: str, default: Any) -> Any:
-    return _ask(_ask(getattr, item, "attrs").get, name, default)
+    return _checked(_checked(getattr, item, "attrs").get, name, default)
 
 
 def _end_of_file(data: Data) -> int:
@@ -98,14 +103,14 @@ class _Walk:
             layer = place, weights
         children: dict[str, Any] = {}
         for name in _in_order(group, place, attributes.get("layer_names", ()), layer):
-            path, link = f"{place}/{name}", _ask(group.get, name, getlink=True)
+            path, link = f"{place}/{name}", _checked(group.get, name, getlink=True)
             if isinstance(link, h5py.ExternalLink):
                 raise Error(f"'{path}' is a link to another file, which ckport does not follow.")
             if isinstance(link, h5py.SoftLink):
                 note(f"'{path}' was left out, because it is only a link to '{link.path}'.", loss=True)
                 continue
-            item = _ask(getitem, group, name)
-            address = _ask(h5py.h5o.get_info, item.id).addr
+            item = _checked(getitem, group, name)
+            address = _checked(h5py.h5o.get_info, item.id).addr
             if address not in self._seen:
                 self._seen[address] = {}  # what a link back up a cycle finds
                 if isinstance(item, h5py.Group):
@@ -121,34 +126,34 @@ class _Walk:
         """Arrays of numbers among the others are remembered as left out."""
         import h5py
 
-        attributes = _ask(getattr, item, "attrs")
+        attributes = _checked(getattr, item, "attrs")
         texts: Attributes = {}
-        for name in _ask(list, attributes):
-            described = _ask(attributes.get_id, name)
-            shape, dtype = _ask(getattr, described, "shape"), _ask(getattr, described, "dtype")
+        for name in _checked(list, attributes):
+            described = _checked(attributes.get_id, name)
+            shape, dtype = _checked(getattr, described, "shape"), _checked(getattr, described, "dtype")
             if math.prod(shape or ()) > 1 and dtype.kind in "biufc":
                 self.array_attributes.append(f"'{place}/{_text(name)}'")
             elif shape == (0,):  # h5py stores an empty list as floats
                 texts[_text(name)] = []
             elif shape is not None and len(shape) <= 1 and h5py.check_string_dtype(dtype):
-                found = _ask(getitem, attributes, name)
+                found = _checked(getitem, attributes, name)
                 texts[_text(name)] = list(map(_text, found)) if shape else _text(found)
         return texts
 
     def _dataset(self, dataset: Any, path: str, *, is_listed: bool) -> Any:
         import h5py
 
-        if _ask(getattr, dataset, "external") or _ask(getattr, dataset, "is_virtual"):
+        if _checked(getattr, dataset, "external") or _checked(getattr, dataset, "is_virtual"):
             raise Error(f"the data of '{path}' is in another file, which ckport does not follow.")
-        shape, element = _ask(getattr, dataset, "shape"), _ask(getattr, dataset, "dtype")
+        shape, element = _checked(getattr, dataset, "shape"), _checked(getattr, dataset, "dtype")
         if shape is None:
             return None
-        size, stored = math.prod(shape) * element.itemsize, _ask(dataset.id.get_storage_size)
+        size, stored = math.prod(shape) * element.itemsize, _checked(dataset.id.get_storage_size)
         if size > min(stored, self._data.size) * limit("inflation"):
             check_limit("broadcast", size - stored, "bytes in one dataset beyond those that are stored for it")
         if element.hasobject and h5py.check_string_dtype(element):
             check_limit("leaves", math.prod(shape), "strings")
-            strings = _ask(getitem, dataset, ())
+            strings = _checked(getitem, dataset, ())
             return strings.tolist() if shape else strings
         if element.hasobject or element.names:
             return Opaque("an HDF5 dataset of records or objects")
@@ -158,9 +163,9 @@ class _Walk:
         elif dtype == "void16" and is_listed:
             note("Weights of two opaque bytes were read as bfloat16, the one type that Keras stores so.")
             dtype = "bfloat16"
-        offset = _ask(dataset.id.get_offset)
+        offset = _checked(dataset.id.get_offset)
         # HDF5 allows numbers of other layouts than NumPy's.
-        is_plain = _ask(dataset.id.get_type) == _ask(h5py.h5t.py_create, element, logical=True)
+        is_plain = _checked(dataset.id.get_type) == _checked(h5py.h5t.py_create, element, logical=True)
         if offset is not None and size and stored == size and is_plain:
             return Tensor.from_range(self._data, offset, dtype, shape, big_endian=big_endian)
         return Tensor(dtype, shape, Data.stream(size, partial(_decoded, self._data, path)))
@@ -169,11 +174,11 @@ class _Walk:
 def _decoded(data: Data, path: str) -> Iterator[bytes]:
     """A dataset that is chunked, compressed or never written, through h5py, some rows at a time."""
     with _open(data) as file:
-        dataset = _ask(getitem, file, path)
+        dataset = _checked(getitem, file, path)
         shape = dataset.shape or (1,)
         rows = max(_BLOCK // max(math.prod(shape[1:]) * dataset.dtype.itemsize, 1), 1)
         for start in range(0, shape[0], rows):
-            block = _ask(getitem, dataset, slice(start, start + rows) if dataset.shape else ...)
+            block = _checked(getitem, dataset, slice(start, start + rows) if dataset.shape else ...)
             yield from Tensor.from_array(block).data.chunks()
 
 
@@ -183,7 +188,7 @@ def _in_order(group: Any, place: str, layers: Iterable[str], layer: _Layer) -> l
     inside = f"{place}/".removeprefix(f"{layer_path}/")
     listed = [name.partition("/")[0] for name in layers]
     listed += [name.removeprefix(inside).partition("/")[0] for name in weights if name.startswith(inside)]
-    present = set(_ask(list, group))
+    present = set(_checked(list, group))
     if not all(isinstance(name, str) for name in present):
         raise Damaged(f"a name in '{place}/' is not UTF-8")
     names = sorted(present, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(9), name), name))

@@ -12,7 +12,7 @@ from typing import Any
 from ckport import Error, Output, Tensor, dtypes
 
 from ..common.string_arrays import Strings
-from .hdf5 import Attributes
+from .hdf5 import Attributes, parent_groups
 
 _PAGE = 1 << 10
 
@@ -49,7 +49,7 @@ def _check_names(datasets: Mapping[str, object], groups: Mapping[str, object]) -
     for name in datasets:
         if not {"", "."}.isdisjoint(name.split("/")) or "\0" in name or name.encode(errors="replace").decode() != name:
             raise Error(f"{name!r} cannot be a path in HDF5", remedy="Rename it with a transform.")
-    parents = {name[:end] for name in (*datasets, *groups) for end, letter in enumerate(name) if letter == "/"}
+    parents = parent_groups([*datasets, *groups])
     for name in datasets:
         if name in parents or name in groups:
             raise Error(f"'{name}' would be both a dataset and a group", remedy="Rename it with a transform.")

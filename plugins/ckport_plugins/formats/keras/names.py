@@ -16,6 +16,7 @@ from ckport.text import some
 
 from ..common.json_file import parse_json
 from .files import Saved
+from .hdf5 import parent_groups
 from .legacy import OPTIMIZER, TOP_LEVEL, owner
 from .variables import SUBLAYERS, likely_kind, variable_names
 
@@ -33,7 +34,7 @@ def _without_clashes(names: dict[str, str]) -> dict[str, str]:
     """Datasets whose new names would clash keep those that they have in the file."""
     while True:
         uses = Counter(names.values())
-        parents = {name[:end] for name in uses for end, letter in enumerate(name) if letter == "/"}
+        parents = parent_groups(uses)
         taken = [name for name, count in uses.items() if count > 1 or name in parents]
         if not taken:
             return names

@@ -11,7 +11,7 @@ from ckport.text import some
 
 from ..common.string_arrays import joined
 from .files import Saved
-from .hdf5 import Attributes
+from .hdf5 import Attributes, parent_groups
 from .legacy import MODEL, legacy_groups, owner
 from .names import model_names
 
@@ -68,12 +68,8 @@ def _without_dropped_layers(template: Saved, tensors: Mapping[str, Tensor]) -> d
     """The template's groups, but for those whose weights are all gone. Keras would expect an optimizer's there."""
     if "vars" not in template.groups and not tensors.keys() & template.datasets.keys():
         return {}
-    gone = tuple(f"{group}/" for group in _parents(template.datasets) - _parents(tensors))
+    gone = tuple(f"{group}/" for group in parent_groups(template.datasets) - parent_groups(tensors))
     return {name: attributes for name, attributes in template.groups.items() if not f"{name}/".startswith(gone)}
-
-
-def _parents(datasets: Mapping[str, object]) -> set[str]:
-    return {name[:end] for name in datasets for end, letter in enumerate(name) if letter == "/"}
 
 
 def _root_attributes(template: Saved, tensors: Mapping[str, Tensor]) -> Attributes:

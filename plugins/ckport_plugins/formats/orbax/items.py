@@ -104,11 +104,11 @@ class Saved:
 
     def __init__(self, directory: Location) -> None:
         self._directory = directory
-        self._said = _step_metadata(directory)
+        self._metadata = _step_metadata(directory)
         self._trees: dict[str, Tree] = {}  # by item; "" is the directory itself
         self._json: dict[str, Location] = {}
         self._deleted: list[str] = []
-        handlers = self._said.get("item_handlers")
+        handlers = self._metadata.get("item_handlers")
         self._handlers = handlers if isinstance(handlers, dict) else {}
         if _has_own_tree(directory) or (isinstance(handlers, str) and not (directory / DEFAULT).is_dir()):
             self._trees[""] = Tree(directory)
@@ -144,14 +144,14 @@ class Saved:
     def read(self) -> Checkpoint:
         for name in self._deleted:
             note(f"The item {self._directory / name} is listed but not there. The other items were read.", loss=True)
-        items = {name: tree.read(is_recent=bool(self._said)) for name, tree in self._trees.items()}
+        items = {name: tree.read(is_recent=bool(self._metadata)) for name, tree in self._trees.items()}
         items |= {name: Checkpoint.from_tree(read_json(file)) for name, file in self._json.items()}
         if len(items) == 1 and self._is_unnamed(*items):
             (ckpt,) = items.values()
         else:
             ckpt = self._by_item(items)
         record = self._directory / RECORD
-        custom = [self._said.get(CUSTOM), *(tree.custom_metadata for tree in self._trees.values())]
+        custom = [self._metadata.get(CUSTOM), *(tree.custom_metadata for tree in self._trees.values())]
         return ckpt.with_metadata(
             attributes=_attributes(next(filter(None, custom), {})),
             record=record.read().decode(errors="replace") if record.is_file() else None,
@@ -192,7 +192,7 @@ class Saved:
         """Whether a directory that opens as an item surely is one, and no checkpoint of its own that lies here."""
         if item == "" or self._handlers:
             return item == "" or item in self._handlers
-        is_step = _STEP.fullmatch(self._directory.name) or self._said or (self._directory / _V1_MARKER).is_file()
+        is_step = _STEP.fullmatch(self._directory.name) or self._metadata or (self._directory / _V1_MARKER).is_file()
         return not (self._directory / item / STEP_METADATA).is_file() and bool(is_step or len(self._trees) == 1)
 
 
@@ -215,11 +215,11 @@ def _step_metadata(directory: Location) -> dict[str, Any]:
     """Orbax rewrites this file after the save, and does without one that is broken."""
     file = directory / STEP_METADATA
     try:
-        said = read_json(file) if file.is_file() else {}
+        metadata = read_json(file) if file.is_file() else {}
     except Damaged as error:
         note(f"A file that the tensors do not need was ignored: {error}.")
         return {}
-    return said if isinstance(said, dict) else {}
+    return metadata if isinstance(metadata, dict) else {}
 
 
 def _attributes(custom: Any) -> dict[str, str]:

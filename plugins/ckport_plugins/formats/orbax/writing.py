@@ -37,8 +37,8 @@ def write_checkpoint(ckpt: Checkpoint, target: Location, encoding: Encoding, *, 
         else:
             _write_tree(root if list(items or ()) == [DEFAULT] else root[name], target / name, encoding)
         _put(target / name / COMMITTED, _MARK)
-    said = {"item_handlers": handlers, "metrics": {}, CUSTOM: _custom(ckpt.metadata.attributes)}
-    _put(target / STEP_METADATA, json.dumps(said))
+    step_metadata = {"item_handlers": handlers, "metrics": {}, CUSTOM: _custom(ckpt.metadata.attributes)}
+    _put(target / STEP_METADATA, json.dumps(step_metadata))
     _put(target / COMMITTED, _MARK)  # without it, Orbax on gs:// lists no step, and its clean-up deletes the directory
     return target / COMMITTED
 

@@ -2,6 +2,7 @@
 
 import reprlib
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -48,6 +49,11 @@ class Unpickled:
     data: Data  # which the pickle starts
     end: int  # of the pickle, and of any bytes that belong to it
     what: str = "the first pickle"  # ends there, in a message
+
+    @classmethod
+    def of(cls, root: Any, records: Iterable[Record] = ()) -> "Unpickled":
+        """For a tree that was put together from several members of an archive, and so has no bytes of its own."""
+        return cls(root, list(records), None, Data.of(b""), 0)
 
     @property
     def tail(self) -> Data:

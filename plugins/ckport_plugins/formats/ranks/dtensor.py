@@ -29,9 +29,8 @@ def share_of_dtensor(dtensor: Node, file: str) -> Share:
     local, spec = dtensor.get("_local_tensor"), dtensor.get("_spec")
     if type(local) is not Tensor:
         raise _not_understood(f"its local tensor is a {class_of(local) or type(local).__name__}")
-    shape = counts_of(
-        field(spec, "tensor_meta", 0) if field(spec, "tensor_meta") else field(spec, "shape"), "its shape"
-    )
+    stated = field(spec, "tensor_meta", 0) if field(spec, "tensor_meta") else field(spec, "shape")
+    shape = counts_of(stated, "its shape")
     mesh = _mesh_shape(field(spec, "mesh"))
     if "_coordinate_on_dim" not in children(field(spec, "mesh")):
         raise _not_understood("its mesh does not give the rank's coordinate")

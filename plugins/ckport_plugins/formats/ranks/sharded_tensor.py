@@ -24,6 +24,5 @@ def share_of_sharded_tensor(sharded: Node, file: str) -> Share:
     stated = field(whole, "tensor_properties", "state", 0)
     dtype = stated.label.removeprefix("torch.") if type(stated) is Opaque else None
     shards = len(children(field(whole, "shards_metadata")))
-    return Share(
-        counts_of(field(whole, "size"), "its shape"), pieces[0].tensor.dtype if pieces else dtype, pieces, shards
-    )
+    shape = counts_of(field(whole, "size"), "its shape")
+    return Share(shape, pieces[0].tensor.dtype if pieces else dtype, pieces, shards)

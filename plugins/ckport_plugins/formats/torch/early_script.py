@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ckport import Damaged, Data, Node, Tensor, check_limit, note
+from ckport import Damaged, Node, Tensor, check_limit, note
 
 from ..common.json_file import parse_json
 from ..pickle import Machine, Record, Unpickled, is_count
@@ -37,7 +37,7 @@ def load_early_script(members: Members, constants: bool) -> Unpickled:
     others = {f"CONSTANTS.c{place}": tensor for place, tensor in enumerate(table) if place not in used}
     note("The script was opened as its state_dict().")
     members.note_unread(_NOT_DATA)
-    return Unpickled(with_constants(state, others, constants, "script"), [], None, Data.of(b""), 0)
+    return Unpickled.of(with_constants(state, others, constants, "script"))
 
 
 def _places(module: Any, prefix: str, attributes: Any, depth: int) -> Iterator[tuple[str, int]]:

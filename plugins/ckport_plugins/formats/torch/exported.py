@@ -7,7 +7,7 @@ is a member, and a JSON file describes the tensors.
 import re
 from typing import Any
 
-from ckport import Damaged, Data, Error, Node, Opaque
+from ckport import Damaged, Error, Node, Opaque
 
 from ...zip_reader import Archive
 from ..common.json_file import parse_json
@@ -67,7 +67,7 @@ def load_exported(members: Members, constants: bool) -> Unpickled:
     }
     members.note_unread(_NOT_DATA)
     root = programs if len(programs) > 1 else next(iter(programs.values()))
-    return Unpickled(root, [], None, Data.of(b""), 0)
+    return Unpickled.of(root)
 
 
 class _Reader:

@@ -4,7 +4,7 @@ import re
 from functools import partial
 from typing import Any
 
-from ckport import Damaged, Data, Error, Node, note
+from ckport import Damaged, Error, Node, note
 
 from ..pickle import Global, Record, Unpickled, is_count
 from .members import Members
@@ -26,9 +26,7 @@ def load_package(members: Members, constants: bool) -> Unpickled:
     members.note_unread(_NOT_DATA)
     if len(names) == 1:
         note(f"The package was opened as its one pickle, {names[0]}.")
-    return Unpickled(
-        roots[names[0]] if len(names) == 1 else _by_directory(roots), importer.records, None, Data.of(b""), 0
-    )
+    return Unpickled.of(roots[names[0]] if len(names) == 1 else _by_directory(roots), importer.records)
 
 
 def _by_directory(roots: dict[str, Any]) -> Node:

@@ -42,7 +42,10 @@ class _Pickler(Pickler):
         self.storages.append(tensor)
 
     def member(self, value: Any) -> None:
-        self.tensor(value) if type(value) is Tensor else super().member(value)
+        if type(value) is Tensor:
+            self.tensor(value)
+        else:
+            super().member(value)
 
 
 def write_archive(ckpt: Checkpoint, out: Output) -> None:

@@ -14,12 +14,13 @@ from ...messages import within
 from ..common.json_file import parse_json
 from ..common.pieces import Gap, Piece, Shape, tiled
 from ..hub.names import weights_among
+from ..hub.shards import DCP_OFFSETS
 from ..pickle import is_count
 from ..ranks.names import incomplete
 from ..safetensors import read_safetensors
 
 _SHARD = re.compile(r"shard-(?P<rank>[0-9]{5})-model-(?P<index>[0-9]{5})-of-(?P<count>[0-9]{5})\.safetensors")
-_OFFSETS, _VERSION = "DCP_SHARDING_INFO", "DCP_VERSION"
+_VERSION = "DCP_VERSION"
 
 
 def is_shard(file: Location) -> bool:
@@ -48,10 +49,12 @@ def read(source: Location, *, partial: bool) -> Checkpoint:
     for name in shards:
         with within(f"in {name}"):
             shard = read_safetensors((directory / name).data())
-            offsets = parse_json(shard.metadata.attributes.get(_OFFSETS, "{}").encode(), f"its {_OFFSETS}")
+            offsets = parse_json(shard.metadata.attributes.get(DCP_OFFSETS, "{}").encode(), f"its {DCP_OFFSETS}")
             for (key,), tensor in shard.tensors.items():
                 pieces.setdefault(str(key), []).append(Piece(_offsets_of(offsets, str(key), tensor), tensor, name))
-        attributes |= {key: text for key, text in shard.metadata.attributes.items() if key not in (_OFFSETS, _VERSION)}
+        attributes |= {
+            key: text for key, text in shard.metadata.attributes.items() if key not in (DCP_OFFSETS, _VERSION)
+        }
     tensors = {(key,): _whole(key, each, absent) for key, each in pieces.items()}
     if (missing := _what_is_missing(shards, ranks, absent)) is not None and not partial:
         anyway = f"If no rank had more to save, name their directory and pass {argument('src_format', 'partial=true')}."
@@ -64,7 +67,7 @@ def _offsets_of(offsets: Any, key: str, tensor: Tensor) -> Shape:
     match offsets.get(key) if isinstance(offsets, dict) else None:
         case {"saved_offsets": [*start]} if len(start) == len(tensor.shape) and all(map(is_count, start)):
             return tuple(start)
-    raise Damaged(f"its {_OFFSETS} does not give the offsets of '{key}'")
+    raise Damaged(f"its {DCP_OFFSETS} does not give the offsets of '{key}'")
 
 
 def _whole(key: str, pieces: list[Piece], absent: list[str]) -> Tensor:

@@ -127,8 +127,8 @@ def _path(keys: Any) -> Path:
     return path
 
 
-def _ours(said: Any) -> tuple[list[tuple[int, Path]], str | None]:
-    match said:
+def _ours(additions: Any) -> tuple[list[tuple[int, Path]], str | None]:
+    match additions:
         case None:
             return [], None
         case {"version": int(version)} if version > VERSION:

@@ -41,13 +41,16 @@ class Trax(Format):
 
         def step(name: str, number: str | None, series: str, label: str | None = None) -> Step:
             main = directory / name
-            return Step(number and int(number), main, (main, *files.side_files(main, names)), label, series)  # type: ignore[arg-type]
+            own = (main, *files.side_files(main, names))
+            return Step(None if number is None else int(number), main, own, label, series)
 
         matches = filter(None, map(_NAME.fullmatch, names))
         found = [step(m[0], m["kept"] or m["epoch"], "model-" if m["epoch"] else "model_") for m in matches]
         found.sort(key=lambda each: (each.number is not None, -(each.number or 0)))
         best = [step(name, None, "model_", "best") for name in filter(_BEST.fullmatch, names)]
-        return found + best * (len(best) == 1) if _is_trax(found, context) else []
+        if not _is_trax(found, context):
+            return []
+        return found + best if len(best) == 1 else found  # with several metrics, no one step is the best
 
     def read(self, source: Location, base: Checkpoint, context: Context, *, slots: bool = True) -> Checkpoint:
         ckpt, layout = base, shape_of(base)

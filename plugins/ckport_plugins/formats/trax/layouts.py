@@ -15,7 +15,9 @@ PAIRS, SIDECARS = "Oct-28-2020", "Mar-10-2021"  # the version_timestamp of 1.3.7
 
 def step_path(shape: Layout | None) -> tuple[str | int] | None:
     """PPO's step is its epoch, which is only in the file's name."""
-    return None if shape is None or shape in PPO else (1,) if shape == "tuple" else ("step",)
+    if shape is None or shape in PPO:
+        return None
+    return (1,) if shape == "tuple" else ("step",)
 
 
 def step_of(ckpt: Checkpoint) -> int | None:
@@ -101,7 +103,8 @@ def _compose(it: _State, layout: Layout) -> dict[Any, Any] | tuple[Any, ...]:
     if layout == "ppo3" and leaves(it.history):
         note("The history has no place in layout=ppo3, and was left out.", loss=True)
     if layout in PPO:
-        return ((it.weights, it.slots, params), it.state, it.step, *[history] * (layout == "ppo4"))
+        ppo3 = (it.weights, it.slots, params), it.state, it.step
+        return ppo3 if layout == "ppo3" else (*ppo3, history)
     if layout == "tuple":
         return (([it.weights, loss_weights], it.slots, params), it.step, history, [it.state, loss_state])
     shared = {"slots": it.slots, "opt_params": params, "history": history}

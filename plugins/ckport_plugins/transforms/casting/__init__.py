@@ -33,8 +33,8 @@ def cast(dtype: str, *patterns: Pattern, saturate: bool = False, optional: bool 
     def apply(ckpt: Checkpoint) -> Checkpoint:
         selected = chosen(ckpt, patterns, optional)
         paths = [path for path in selected if _family(ckpt.tensors[path].dtype) == family or is_named(path, patterns)]
-        if patterns and (spared := sorted(set(selected).difference(paths), key=path_text)):
-            note(f"cast left {listed(spared)} unchanged. A tensor becomes {family} only if a pattern ends in its name.")
+        if patterns and (left := sorted(set(selected).difference(paths), key=path_text)):
+            note(f"cast left {listed(left)} unchanged. A tensor becomes {family} only if a pattern ends in its name.")
         names = {ckpt.tensors[path]: path for path in reversed(paths)}
         return ckpt.map_tensors(lambda tensor: _cast(tensor, target, names[tensor], saturate), paths)
 
@@ -53,7 +53,9 @@ def _family(dtype: str) -> str | None:
         return "floating-point"
     if dtype.startswith(("int", "uint")):
         return "integer"
-    return "complex" if dtype.startswith("complex") else "bool" if dtype == "bool" else None
+    if dtype.startswith("complex"):
+        return "complex"
+    return "bool" if dtype == "bool" else None
 
 
 def _cast(tensor: Tensor, dtype: str, path: Path, saturate: bool) -> Tensor:
@@ -69,9 +71,8 @@ def _cast(tensor: Tensor, dtype: str, path: Path, saturate: bool) -> Tensor:
     # The text has no count, so that every block that overflows makes the same, single note.
     overflow = f"Values of {quote_path(path)} overflow {dtype}, and {outcome}."
     convert = partial(_convert, source, dtype, saturate, overflow)
-    return Tensor.from_function(convert, tensor.view(carrier(source)), dtype=carrier(dtype), elementwise=True).view(
-        dtype
-    )
+    converted = Tensor.from_function(convert, tensor.view(carrier(source)), dtype=carrier(dtype), elementwise=True)
+    return converted.view(dtype)
 
 
 def _convert(source: str, dtype: str, saturate: bool, overflow: str, block: Any) -> Any:

@@ -130,9 +130,8 @@ def _compressed(ckpt: Checkpoint, parts: Sequence[Path], settings: Settings) -> 
         stack = zeros.reshape((math.prod(leading), *zeros.shape[-2:])).transpose((0, 2, 1))
         by_group = unpacked(matrix(stack), bits, outputs).reshape((math.prod(leading), groups, outputs))
         zero_points = matrix(by_group.transpose((0, 2, 1)))
-    return affine(unpacked(matrix(words), bits, inputs), matrix(scales), zero_points, Groups(size, index)).reshape(
-        shape
-    )
+    values = affine(unpacked(matrix(words), bits, inputs), matrix(scales), zero_points, Groups(size, index))
+    return values.reshape(shape)
 
 
 def _shifted(offset: int, zero_points: Array) -> Array:

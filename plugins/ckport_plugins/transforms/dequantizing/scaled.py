@@ -21,11 +21,9 @@ def scaled(ckpt: Checkpoint, settings: Settings) -> Iterator[Weight]:
             continue
         name = name_of(path)
         # Despite its name, the weight is multiplied by scale_inv too.
-        names = [
-            f"{name}_scale_inv",
-            f"{name}_scale",
-            *(["scale", "scale_weight"] if is_float8 and name == "weight" else []),
-        ]
+        names = [f"{name}_scale_inv", f"{name}_scale"]
+        if is_float8 and name == "weight":
+            names += ["scale", "scale_weight"]
         found = [beside(path, each) for each in names if beside(path, each) in ckpt.tensors]
         is_promised = is_float8 and name == "weight" and bool(method_of(settings))
         if found or is_promised:
@@ -38,10 +36,9 @@ def _weight(ckpt: Checkpoint, path: Path, scale_path: Path, settings: Settings) 
     zero_path, index_path = (beside(path, f"{name_of(path)}_{word}") for word in ("zero_point", "g_idx"))
     zeros, index = ckpt.tensors.get(zero_path), ckpt.tensors.get(index_path)
     layout = _layout(codes, scales, settings)
-    fits = (
-        layout and (zeros is None or zeros.shape == scales.shape) and (index is None or index.shape == codes.shape[-1:])
-    )
-    if layout is None or not fits:
+    zeros_fit = zeros is None or zeros.shape == scales.shape
+    index_fits = index is None or index.shape == codes.shape[-1:]
+    if layout is None or not zeros_fit or not index_fits:
         raise misfit("a scaled weight", weight=codes, scale=scales, zero_point=zeros, g_idx=index)
     (stack, rows, columns), (height, width) = layout
 

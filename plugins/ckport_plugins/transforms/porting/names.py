@@ -48,7 +48,7 @@ def flax_names(ckpt: Checkpoint, *, collections: bool) -> Names:
     all_boxed = all(path[-1:] == ("value",) for path in paths)
     names = {}
     for path in paths:
-        name = tuple(map(str, path[collections:]))
+        name = tuple(map(str, path[1:] if collections else path))
         is_boxed = len(name) > 1 and name[-1] == "value" and (all_boxed or name[-2] in _BOXED)
         names[path] = name[:-1] if is_boxed else name
     return _inverted(names)

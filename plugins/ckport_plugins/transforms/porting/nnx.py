@@ -25,7 +25,8 @@ def linen_to_nnx(*, lists: tuple[str, ...] = ("layers",), boxed: bool = False, c
         for part in name:
             member = re.fullmatch(r"(.+?)((?:_[0-9]+)+)", part)
             parts += [member[1], *member[2].split("_")[1:]] if member and member[1] in lists else [part]
-        return (*(int(part) if _is_index(part) else part for part in parts), *["value"] * boxed)
+        path = tuple(int(part) if _is_index(part) else part for part in parts)
+        return (*path, "value") if boxed else path
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
         ours = flax_names(ckpt, collections=has_collections(ckpt))
@@ -34,9 +35,8 @@ def linen_to_nnx(*, lists: tuple[str, ...] = ("layers",), boxed: bool = False, c
         pairs = pair(ours, {name: name for name in theirs})
         placed = [(theirs[pairs[name]] if name in pairs else new_path(name), ckpt.tensors[ours[name]]) for name in ours]
         taken = set(pairs.values())
-        if like and (
-            random := [path for name, path in theirs.items() if _is_random(name, theirs) and name not in taken]
-        ):
+        random = [path for name, path in theirs.items() if _is_random(name, theirs) and name not in taken]
+        if like and random:
             note(f"Took {listed(random, 1)} from the template: Linen keeps no random state.")
             placed += [(path, like.tensors[path]) for path in random]
         return assemble(ckpt, placed, like)
@@ -70,7 +70,8 @@ def nnx_to_linen(*, context: Context) -> Transform:
             parts: list[str] = []
             for part in name:
                 parts.append(f"{parts.pop()}_{part}" if parts and _is_index(part) else part)
-            return (*["batch_stats" if is_statistic(name, ours) else "params"] * collections, *parts)
+            collection = "batch_stats" if is_statistic(name, ours) else "params"
+            return (collection, *parts) if collections else tuple(parts)
 
         return assemble(ckpt, ((new_path(name), ckpt.tensors[ours[name]]) for name in ours if name not in random), like)
 

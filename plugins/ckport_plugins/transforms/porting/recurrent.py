@@ -57,7 +57,8 @@ class _TorchCell:
 
     def name(self, stem: str) -> Name:
         suffix = "" if self.layer is None else f"_l{self.layer}"
-        return (*self.module, stem + suffix + "_reverse" * self.is_backward)
+        direction = "_reverse" if self.is_backward else ""
+        return (*self.module, stem + suffix + direction)
 
 
 def recurrent(torch: Model, flax: Model | None) -> Fusions:

@@ -95,7 +95,7 @@ def torch_to_flax(
         def new_path(name: Name) -> Path:
             leaf = decided[name].leaf if name in decided else _STATISTICS.get(name[-1], name[-1])
             collection = "batch_stats" if name[-1] in (*_STATISTICS, _COUNTER) else "params"
-            return (*[collection] * collections, *name[:-1], leaf)
+            return (collection, *name[:-1], leaf) if collections else (*name[:-1], leaf)
 
         moved = _moved(kept, decided, wanted, to_flax=True)
         paired = restack({other: moved[name] for name, other in pairs.items()}, stacks)

@@ -14,7 +14,7 @@ from ckport import Checkpoint, Error, Kind, Node, Path, Transform, note
 from ...messages import listed
 from ..common import children, map_nodes
 
-NUMBERED = re.compile(r"(.*)_(\d+)$")
+_NUMBERED = re.compile(r"(.*)_(\d+)$")
 _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
 _FROZEN_DICT = Kind("dict", "flax.core.frozen_dict.FrozenDict")
 
@@ -75,7 +75,7 @@ def _linen_names(keys: Iterable[object]) -> dict[object, str]:
     counts = Counter[str]()
     for key in sorted((key for key in keys if isinstance(key, str)), key=_natural):
         names[key] = key
-        if match := NUMBERED.match(key):
+        if match := _NUMBERED.match(key):
             names[key] = f"{match[1]}_{counts[match[1]]}"
             counts[match[1]] += 1
     return names
