@@ -45,7 +45,8 @@ def ckport_register(registry: ckport.Registry) -> None:
             parts=["*rank*"], writes=False)  # fmt: skip
         add("deepspeed", "ranks.deepspeed:DeepSpeed", "DeepSpeed's ZeRO, as the fp32 state dict", writes=False)
         add("gguf", "gguf:Gguf", "GGUF files of llama.cpp, quantized or not", suffixes=[".gguf"], parts=["*-of-*.gguf"])
-        add("onnx", "onnx:Onnx", "the weights of ONNX models", suffixes=[".onnx"], parts=["*.onnx?data"], writes=False)
+        add("onnx", "onnx:Onnx", "the weights of ONNX models", suffixes=[".onnx"], parts=["*.onnx?data"],
+            magic=b"\x08", writes=False)  # fmt: skip
     registry.add_step_naming("fields", f"{__name__}.step_names:with_fields")
     registry.add_diagnosis("foreign", f"{__name__}.foreign:diagnose")
     pickled_types.register(registry)
