@@ -180,3 +180,13 @@ def test_scalable_t5_has_its_layers_on_the_second_axis():
     table = scanned[f"{ours}relpos_bias/rel_embedding"]
     assert np.array_equal(table[:, 1], hub[f"{layer}0.SelfAttention.relative_attention_bias.weight"].T)
     assert_equal(ported(scanned, "hf", case), hub)
+
+
+def test_a_map_may_name_keras_as_the_format_of_another_source():
+    import h5py
+
+    Path("m.map").write_text('format right "keras"\nbias = dense/bias:0')
+    ckport.save({"bias": np.arange(3.0)}, "source.npz")
+    ckport.convert("source.npz", "out.h5", transforms=["map m.map"])
+    with h5py.File("out.h5") as file:
+        assert file["dense/bias:0"][:].tolist() == [0, 1, 2]

@@ -67,4 +67,4 @@ def _saved_as(ckpt: Checkpoint | None) -> Saved | None:
     """What the Keras file that a checkpoint was read from says about its model."""
     if ckpt is None or ckpt.metadata.format != "keras" or (source := ckpt.metadata.source) is None:
         return None
-    return read_saved(source) if source.exists() else None
+    return read_saved(source) if source.exists() and is_saved(source) else None
