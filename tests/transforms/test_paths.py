@@ -138,3 +138,8 @@ def test_a_bad_rule_is_named_by_its_line(tmp_path, saved, message):
 def test_a_mistake_is_refused_with_its_cause(spec, message):
     with refusal(*message):
         applied({"params": {"a": A, "b": B}, "params.a": C}, spec)
+
+
+def test_only_bytes_are_renamed_as_blocks_of_gguf():
+    errors = {"error": {"Q4_0": floats(1), "F16": floats(1)}}
+    assert list(ckport.load(errors, transforms=["rename / ."])) == ["error.Q4_0", "error.F16"]

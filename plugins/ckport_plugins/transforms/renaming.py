@@ -36,10 +36,10 @@ class _Rule:
             ) from None
         return cls(compiled, new, where)
 
-    def applied(self, text: str) -> str | None:
+    def applied(self, text: str, *, is_bytes: bool) -> str | None:
         """None if it does not match. GGUF's blocks go by their tensor's name, so that `weight$` finds them too."""
         name, _, last = text.rpartition("/")
-        if name and is_label(last) and self.regex.search(name):
+        if is_bytes and name and is_label(last) and self.regex.search(name):
             return f"{self.regex.sub(self.new, name)}/{last}"
         return self.regex.sub(self.new, text) if self.regex.search(text) else None
 
@@ -64,9 +64,10 @@ def rename(
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
         texts = {path: path_text(path) for path in ckpt}
+        of_bytes = {path for path, tensor in ckpt.tensors.items() if tensor.dtype == "uint8"}
         for rule in parsed:
-            changed = {path: new for path, text in texts.items() if (new := rule.applied(text)) is not None}
-            changed = changed or _as_shown(rule, texts)
+            results = {path: rule.applied(text, is_bytes=path in of_bytes) for path, text in texts.items()}
+            changed = {path: new for path, new in results.items() if new is not None} or _as_shown(rule, texts)
             if not changed and not optional:
                 now = listed(map(parse_path, texts.values()))
                 raise Error(f"{rule.where}no path matches '{rule.regex.pattern}'", remedy=f"Paths include {now}.")
