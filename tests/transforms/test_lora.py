@@ -286,3 +286,18 @@ def test_the_page_on_editing():
     follow("docs/editing.md")
     assert not ckport.diff("cut", "base")
     assert not ckport.diff("base", "steered", transforms=["lora adapter scale=0.5"], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "fault"),
+    [
+        ({}, "scale=nan", "scale="),
+        ({"lora_alpha": 1e308}, "", "lora_alpha"),
+        ({"modules_to_save": 5}, "", "not a list"),
+    ],
+)
+def test_settings_that_make_no_sense_are_refused(changes, options, fault):
+    train(model := llama(), target_modules=["q_proj"])
+    change_config(**changes)
+    with pytest.raises(Error, match=fault):
+        ckport.load(model.state_dict(), transforms=[f"lora adapter {options}"])

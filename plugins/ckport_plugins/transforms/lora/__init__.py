@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from ckport import Checkpoint, Context, Path, Transform, note
+import math
+
+from ckport import Checkpoint, Context, Error, Path, Transform, note
 
 from ...messages import at_path
 from ..config_updates import follow_sizes
@@ -22,6 +24,8 @@ def lora(adapter: str, *, scale: float = 1.0, at: Path = (), step: str | None = 
 
     Example: -t 'lora adapter scale=0.5'
     """
+    if not math.isfinite(scale):
+        raise Error("scale= must be a finite number.")
     opened = open_adapter(adapter, step, context)
 
     def apply(ckpt: Checkpoint) -> Checkpoint:

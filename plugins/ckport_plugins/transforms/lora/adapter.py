@@ -34,6 +34,7 @@ _UNSUPPORTED = {
     "use_bdlora": "is block-diagonal",
     "use_qalora": "pools its inputs",
 }
+_LARGEST_FLOAT32 = 3.4e38
 _CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
@@ -110,6 +111,8 @@ def _read(ckpt: Checkpoint, source: Location) -> Adapter:
 def _checked(config: Config) -> Config:
     if (kind := config.get("peft_type", "LORA")) != "LORA":
         raise Error(f"its peft_type is {kind}, and only LORA is merged, which includes DoRA", remedy=_IN_PEFT)
+    if not isinstance(config.get("modules_to_save") or [], list):
+        raise Error(f"modules_to_save in its {_CONFIG} is not a list of names", remedy="Correct it.")
     for key, effect in _UNSUPPORTED.items():
         if config.get(key):
             raise Error(f"with {key}, the adapter {effect}, which ckport does not merge", remedy=_IN_PEFT)
@@ -179,7 +182,7 @@ def _setting(config: Config, key: str, exceptions: str, module: str) -> float:
         raise Error(
             f"{exceptions} in its {_CONFIG} is not a table of regular expressions", remedy="Correct it."
         ) from error
-    if type(value) not in (int, float) or not math.isfinite(value):
+    if type(value) not in (int, float) or not abs(value) < _LARGEST_FLOAT32:
         raise Error(f"{key} in its {_CONFIG} is {value!r:.40}, which is not a number", remedy="Correct it.")
     return value  # type: ignore[no-any-return]
 
