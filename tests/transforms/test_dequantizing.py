@@ -284,3 +284,22 @@ def test_a_large_weight_streams_and_any_part_can_be_read(scheme):
     sent = pickle.dumps(weight)  # as to a cluster: the recipe, not the values
     assert len(sent) < weight.nbytes / 2
     assert pickle.loads(sent).data.read(start, start + 1000) == middle
+
+
+@pytest.mark.parametrize("before", [[], ["join ."]], ids=["nested", "joined"])
+@pytest.mark.parametrize("kind", [torch.quint4x2, torch.quint2x4])
+def test_torchs_tensors_of_several_codes_in_a_byte(tmp_path, quietly, kind, before):
+    values = torch.from_numpy(abs(floats(3, 2, 5)))
+    tensors = {
+        "whole": torch.quantize_per_tensor(values, 0.25, 1, kind),
+        "rows": torch.quantize_per_channel(values, torch.tensor([0.25, 0.5, 0.125]), torch.ones(3), 0, kind),
+    }
+    torch.save(tensors, tmp_path / "in.pt")
+    found = ckport.load(tmp_path / "in.pt", transforms=[*before, "dequantize"], into="torch")
+    torch.testing.assert_close(dict(found), {name: each.dequantize() for name, each in tensors.items()}, rtol=0, atol=0)
+
+
+def test_rows_that_are_too_short_to_tell_the_width_of_the_codes_are_refused(tmp_path):
+    torch.save({"w": torch.quantize_per_tensor(torch.ones(3, 2), 1.0, 0, torch.quint4x2)}, tmp_path / "in.pt")
+    with pytest.raises(ckport.Error, match="quint4x2 or quint2x4"):
+        ckport.load(tmp_path / "in.pt", transforms=["dequantize"])

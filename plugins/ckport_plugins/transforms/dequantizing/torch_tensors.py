@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from itertools import count, takewhile
 
 from ckport import Checkpoint, Error, Leaf, Path, Tensor
 
 from ...messages import at_path
-from ...tensors import scalar
-from .arithmetic import Groups, affine, repeated
+from ...tensors import ceil_div, scalar
+from .arithmetic import Groups, affine, repeated, unpacked
 from .weights import Settings, Weight, beside, name_of
 
 _PACKED = "_packed_params"
@@ -17,9 +18,11 @@ def torch_tensors(ckpt: Checkpoint, settings: Settings) -> Iterator[Weight]:
     for path, tensor in ckpt.tensors.items():
         if name_of(path) == "int_repr":
             parts = tuple(beside(path, name) for name in ("int_repr", "scale", "zero_point", "axis"))
+            sizes = _size_paths(ckpt, path)
             with at_path(path):
-                values = _values(tensor, *(ckpt.get(each) for each in parts[1:]))
-            yield _in_its_layer(ckpt, _parent(path), values, parts)
+                codes = _spread(tensor, [ckpt[each] for each in sizes]) if sizes else tensor
+                values = _values(codes, *(ckpt.get(each) for each in parts[1:]))
+            yield _in_its_layer(ckpt, _parent(path), values, (*parts, *sizes))
         elif name_of(path) == "0" and _packing_layer(_parent(path)) is not None:  # a Linear of dtype=torch.float16
             yield _in_its_layer(ckpt, path, tensor, (path,))
 
@@ -28,6 +31,27 @@ def _parent(path: Path) -> Path:
     """Without its last word."""
     head = str(path[-1]).rpartition(".")[0] if path else ""
     return (*path[:-1], head) if head else path[:-1]
+
+
+def _size_paths(ckpt: Checkpoint, codes: Path) -> list[Path]:
+    """quint4x2 and quint2x4 open as flat bytes, with their shape in a list `size`. `join` makes that `size.0`."""
+    size = beside(codes, "size")
+    joined = takewhile(ckpt.__contains__, (beside(codes, f"size.{axis}") for axis in count()))
+    return [(*size, axis) for axis in ckpt.children(size)] or list(joined)
+
+
+def _spread(packed: Tensor, sizes: list[Leaf]) -> Tensor:
+    """A byte for each code. torch reserves whole bytes for each row, but fills them from the front without a gap."""
+    shape = [size for size in sizes if type(size) is int and size >= 0]
+    rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
+    widths = [bits for bits in (2, 4) if rows * ceil_div(columns * bits, 8) == packed.nbytes]
+    if len(shape) < len(sizes) or len(widths) != 1:
+        raise Error(
+            f"its {packed.nbytes:,} bytes and its size do not tell whether it is quint4x2 or quint2x4",
+            remedy="Dequantize it in torch.",
+        )
+    codes = unpacked(Tensor("uint8", (packed.nbytes, 1), packed.data), widths[0], 8 // widths[0])
+    return Tensor("uint8", shape, codes.data.slice(0, rows * columns))
 
 
 def _packing_layer(path: Path) -> Path | None:
