@@ -64,7 +64,8 @@ def sections(config: Config) -> Iterator[tuple[str, Config]]:
 
 
 def is_section(key: str, value: object) -> bool:
-    return isinstance(value, dict) and key not in QUANTIZATION_KEYS
+    """A classifier's labels are no settings, though one may be called "depth"."""
+    return isinstance(value, dict) and key not in (*QUANTIZATION_KEYS, "label2id", "id2label")
 
 
 def stated_dtype(section: Config) -> str | None:

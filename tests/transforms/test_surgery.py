@@ -215,3 +215,14 @@ def test_layers_are_kept_where_a_nested_config_is_null():
 def test_layers_keep_their_leading_zeros_where_the_name_has_other_digits():
     tree = {f"conv{number:02}_3x3": floats(2) for number in range(3)}
     assert list(after(tree, "keep-layers 1..2 conv{}_3x3")) == ["conv00_3x3", "conv01_3x3"]
+
+
+def test_a_label_is_not_taken_for_a_setting():
+    labels = {"width": 0, "height": 1, "depth": 2}
+    operate(tiny_llama(num_hidden_layers=2, label2id=labels, id2label=dict(enumerate(labels))), "keep-layers 0")
+    assert (config()["num_hidden_layers"], config()["label2id"]) == (1, labels)
+
+
+def test_one_of_several_end_tokens_that_leaves_the_vocabulary_is_a_loss():
+    report = operate(tiny_llama(eos_token_id=[2, 21]), "slice :20 *embed_tokens* lm_head*", strict=False)
+    assert len(report.losses) == 1 and "eos_token_id" in report.losses[0]

@@ -144,9 +144,16 @@ def _set(settings: Sequence[_Setting], value: int) -> None:
             setting.section[setting.key] = value
 
 
+def _token_ids(config: Config) -> Iterator[tuple[str, int]]:
+    """Each with its setting's name. `eos_token_id` may list several."""
+    for prefix, section in sections(config):
+        for key in (key for key in section if key.endswith("_token_id")):
+            ids = section[key] if isinstance(section[key], list) else [section[key]]
+            yield from ((prefix + key, each) for each in ids if type(each) is int)
+
+
 def _check_token_ids(config: Config, was: int, now: int) -> None:
-    ids = (each for each in _integers(config) if each.key.endswith("_token_id"))
-    if gone := [each for each in ids if now <= each.section[each.key] < was]:
+    if gone := dict.fromkeys(name for name, token in _token_ids(config) if now <= token < was):
         note(f"In config.json, {some(gone)} is no longer in the vocabulary. Correct it.", loss=True)
     if now < was:
         note(f"The tokenizer was not changed, so it may give ids of {now:,} and more.")

@@ -14,7 +14,7 @@ _METHODS = ("awq", "compressed-tensors", "fbgemm_fp8", "fp8", "gptq", "mxfp4")
 
 
 def _model_sections(config: Config) -> Iterator[Config]:
-    """The config, and those of its parts, such as `text_config`. A table such as `label2id` may have any key."""
+    """The config, and those of its parts, such as `text_config`."""
     return (section for prefix, section in sections(config) if not prefix or prefix.endswith("_config."))
 
 
