@@ -33,9 +33,13 @@ def template(reference: Any, operation: Operation) -> Checkpoint | None:
     if reference is None or isinstance(reference, Checkpoint):
         return reference
     if live.is_place(reference):
-        return open_input(operation, reference)
+        with collecting() as notes:
+            wanted = open_input(operation, reference)
+        for text in notes.texts:
+            note(text)  # it is not written, so it loses nothing
+        return wanted
     bridges = live.Bridges(operation.registry)
-    with explaining("use", "the template"), collecting():  # it is not written, so it loses nothing
+    with explaining("use", "the template"), collecting():
         wanted = bridges.flatten(reference)
     marks = {path: Empty(UNFILLED) for path in unfilled(wanted, bridges)}
     return wanted.replace({**wanted, **marks}) if marks else wanted
