@@ -128,6 +128,8 @@ def save(
     from ._engine.writing.plan import Destination, Plan
     from ._engine.writing.writing import Policy, carry_out
 
+    if live.is_place(tree) and not live.is_place(dst):
+        raise Error("save takes the tree first, and then the path", remedy="Swap them.")
     with start_operation(registry, Notes(_as_own_keyword)).running() as operation:
         with explaining("write", destination := operation.locate(dst, is_input=False)):
             ckpt = live.flatten(tree, operation.registry)

@@ -236,3 +236,28 @@ def test_notes_are_shown_in_the_order_in_which_they_were_made():
 
 def test_get_takes_the_keywords_of_any_mapping():
     assert Checkpoint({"a": 1}).get(key=("b",), default=2) == 2
+
+
+@pytest.mark.parametrize(
+    ("spec", "hint"),
+    [
+        ("drop model.layers.1", "Did you mean 'model.layers.1.*'?"),
+        ("select layers.{0,1}", "Did you mean '*.layers.{0,1}.*'?"),
+        ("subtree model", "the transform 'split .'"),
+    ],
+)
+def test_a_modules_name_among_flat_names_gets_what_to_type(spec, hint):
+    with pytest.raises(Error) as raised:
+        ckport.load({f"model.layers.{layer}.weight": floats(2) for layer in range(3)}, transforms=[spec])
+    assert hint in raised.value.remedy
+
+
+def test_what_a_template_holds_besides_its_model_is_no_loss():
+    filled("step/model.safetensors")
+    filled("step/optimizer.pt")
+    assert ckport.convert("step/model.safetensors", "out.npz", like="step", strict=True).verified
+
+
+def test_save_says_when_its_arguments_are_swapped():
+    with pytest.raises(Error, match="the tree first"):
+        ckport.save("out.npz", {"w": floats(2)})

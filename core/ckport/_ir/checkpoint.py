@@ -225,7 +225,9 @@ class Checkpoint(Mapping[Any, Leaf]):  # its keys are paths, but a string finds 
         names = list(map(str, self.children(parent)))
         has_slashes = any("/" in name for name in names)
         wanted = "/".join(untyped(parts[depth:])) if has_slashes else str(parts[depth])
-        if (close := Matcher(names).nearest(wanted)) is not None:
+        if any(name.startswith(f"{wanted}.") for name in names):
+            remedy = f"Names start with '{wanted}.', but a dot does not nest until the transform 'split .' is applied."
+        elif (close := Matcher(names).nearest(wanted)) is not None:
             remedy = f"Did you mean {quote_path((*parent, close))}?"
         else:
             remedy = f"It has {some(names, 8)}." if names else "It is a leaf."
@@ -255,12 +257,17 @@ class Checkpoint(Mapping[Any, Leaf]):  # its keys are paths, but a string finds 
         for pattern in parsed:
             selected = list(filter(pattern.among(leaves).matches, leaves))
             if not selected and not optional:
-                close = Matcher(map(path_text, (*self._children, *self._leaves))).nearest(pattern.text)
-                known = some(map(path_text, self._leaves), 3)
-                hint = f"Did you mean '{close}'?" if close else f"Paths include {known}."
-                raise Error(f"no path matches '{pattern.text}'", remedy=hint)
+                raise Error(f"no path matches '{pattern.text}'", remedy=self._hint_for(pattern.text))
             chosen.update(selected)
         return leaves, kinds, chosen
+
+    def _hint_for(self, pattern: str) -> str:
+        """People type a module's name for all of its flat names, as `model.layers.3` or `embed_tokens`."""
+        for widened in f"{pattern}.*", f"*.{pattern}.*":
+            if any(map(Pattern(widened).among(self._leaves).matches, self._leaves)):
+                return f"Did you mean '{widened}'?"
+        close = Matcher(map(path_text, (*self._children, *self._leaves))).nearest(pattern)
+        return f"Did you mean '{close}'?" if close else f"Paths include {some(map(path_text, self._leaves), 3)}."
 
     def _unfolding(self, paths: Iterable[Path]) -> tuple[dict[Path, Any], dict[Path, Kind]]:
         """The leaves and kinds, with those of the folds at `paths` spelt out."""
