@@ -14,6 +14,7 @@ from ckport import Checkpoint, Context, Damaged, Data, Format, Holds, Location, 
 
 from ..zip_reader import Archive, first_name
 from .common.json_file import decode_text
+from .common.nesting import tree_of
 from .common.trailing_bytes import with_tail
 from .common.zip_writer import ArchiveWriter
 from .npy import MAGIC, Header, Npy, holds_dtype, npy_header
@@ -78,13 +79,7 @@ def _nested(values: dict[str, Any], metadata: Metadata) -> Checkpoint:
     paths = _paths(list(values))
     if not any(type(value) is Node for value in values.values()):
         return Checkpoint(dict(zip(paths, values.values(), strict=True)), metadata=metadata)
-    tree: dict[Any, Any] = {}
-    for (*parents, last), value in zip(paths, values.values(), strict=True):
-        node = tree
-        for part in parents:
-            node = node.setdefault(part, {})
-        node[last] = value
-    return Checkpoint.from_tree(tree, metadata=metadata)
+    return Checkpoint.from_tree(tree_of(zip(paths, values.values(), strict=True)), metadata=metadata)
 
 
 def _paths(names: list[str]) -> list[Path]:

@@ -9,6 +9,7 @@ from ckport import Damaged, Tensor
 
 Shape = tuple[int, ...]
 
+OTHER_SAVES = "The files may be of different saves. Keep only those of one."
 _MOST_PAIRS = 1 << 20  # to look through for the two pieces that overlap
 
 
@@ -44,7 +45,7 @@ def tiled(dtype: str, shape: Shape, pieces: Iterable[Piece]) -> Tensor:
                 raise Damaged(
                     f"the piece at {list(one.start)} in {one.file} "
                     f"overlaps that at {list(other.start)} in {other.file}",
-                    remedy="The files are of different saves. Keep only those of one.",
+                    remedy=OTHER_SAVES,
                 ) from error
         raise Gap(error.cause) from error
 

@@ -13,8 +13,10 @@ from typing import Any
 from ckport import Checkpoint, Damaged, Data, Location, Metadata, check_limit, note
 from ckport.text import some
 
+from ...messages import within
 from ...zip_reader import Archive, first_name
 from ..common.json_file import parse_json
+from ..common.nesting import tree_of
 from ..common.trailing_bytes import note_tail, with_tail
 from ..hub.names import index_names, is_index, shard_position, suffix_of, whole_name
 from .hdf5 import MAGIC, Attributes, Hdf5, read_hdf5
@@ -37,13 +39,7 @@ class Saved:
 
     def checkpoint(self, names: dict[str, str], record: str | None) -> Checkpoint:
         """The datasets, each under the path that `names` gives for it, or else under its own."""
-        tree: dict[str, Any] = {}
-        for name, value in self.datasets.items():
-            *parents, last = names.get(name, name).split("/")
-            node = tree
-            for part in parents:
-                node = node.setdefault(part, {})
-            node[last] = value
+        tree = tree_of((names.get(name, name).split("/"), value) for name, value in self.datasets.items())
         details = {key: value for key, value in self.groups[""].items() if key == "keras_version"}
         ckpt = Checkpoint.from_tree(tree, metadata=Metadata(details=details, partial=self.partial, record=record))
         for file, tail, first in self.tails:
@@ -162,11 +158,8 @@ def _read_shards(index: str, find: Callable[[str], Data | None]) -> tuple[Saved,
 
 
 def _read_shard(data: Data, shard: str, listed: list[str]) -> Hdf5:
-    try:
+    with within(f"in {shard}"):
         found = read_hdf5(data)
-    except Damaged as error:
-        error.within(f"in {shard}")
-        raise
     filled = {name.rpartition("/")[0] for name in found.datasets}
 
     def is_there(entry: str) -> bool:

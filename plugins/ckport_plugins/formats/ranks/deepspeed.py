@@ -30,7 +30,6 @@ from ...text_files import decode_text_file
 from ..hub.names import weights_among
 from ..torch import read_torch
 from .companions import companions_in
-from .joining import by_rank
 from .names import RankSet, incomplete
 from .torch_ranks import note_side_by_side
 from .trees import children, field, read_rank
@@ -127,7 +126,8 @@ class _Step:
         count = self._model_parallel_ranks(model)
         tree = first
         if count > 1:
-            tree = by_rank({(0,): first} | {(mp,): self._model_parallel_rank(mp)[1] for mp in range(1, count)})
+            others = {mp: self._model_parallel_rank(mp)[1] for mp in range(1, count)}
+            tree = Node(children={0: first, **others})
             note_side_by_side(f"The {count} model-parallel ranks of {self._directory}")
         self._note_losses(model)
         step = field(model, "global_steps")
@@ -164,8 +164,10 @@ class _Step:
             names = list(models.names.values())
             for file in models.files.values():
                 file.data()  # an input of the conversion, though only frozen parameters make it worth parsing
-        elif (names := [f"mp_rank_{mp:02}_model_states.pt"])[0] not in self._names:
-            raise incomplete(f"{names[0]}, which names its parameters, is missing")
+        else:
+            names = [f"mp_rank_{mp:02}_model_states.pt"]
+            if names[0] not in self._names:
+                raise incomplete(f"{names[0]}, which names its parameters, is missing")
         model = self._tree(names[0])
         if field(model, "ds_autoep_layers") or field(model, "autoep_layers"):
             raise unsupported("it was saved with expert parallelism, which ckport does not join")

@@ -5,7 +5,8 @@ from typing import Any
 from ckport import Checkpoint, Damaged, Node, Path, Registry, Tensor, note, quote_path
 
 from ...messages import listed, within
-from ..common.pieces import Gap, Share, tiled
+from ..common.nesting import tree_of
+from ..common.pieces import OTHER_SAVES, Gap, Share, tiled
 from .dtensor import share_of_dtensor
 from .names import Rank, RankSet, incomplete
 from .sharded_tensor import share_of_sharded_tensor
@@ -71,7 +72,7 @@ class Ranks:
                 self._replicas.append(path)
             return first
         self._unequal.append(path)
-        return by_rank({rank: self._join({rank: value}, path) for rank, value in values.items()})
+        return tree_of((rank, self._join({rank: value}, path)) for rank, value in values.items())
 
     def _tensor(self, shares: dict[Rank, Any], path: Path) -> Tensor:
         holder, first = next((rank, share) for rank, share in shares.items() if type(share) is Share)
@@ -80,7 +81,7 @@ class Ranks:
                 raise Damaged(
                     f"{self._set.names[holder]} and {self._set.names[rank]} disagree on {quote_path(path)}: "
                     f"it is {_described(first)} in one, and {_described(share)} in the other",
-                    remedy="The files are of different saves. Keep only those of one.",
+                    remedy=OTHER_SAVES,
                 )
         pieces = [piece for share in shares.values() for piece in share.pieces]
         dtype = pieces[0].tensor.dtype if pieces else first.dtype
@@ -110,17 +111,6 @@ class Ranks:
             if share.pieces and (other := holders.setdefault(share.pieces[0].start, rank)) != rank:
                 return incomplete(f"{gap.cause}, and {names[rank]} has the same shard as {names[other]}")
         return incomplete(f"{gap.cause}: it is spread over {ranks} ranks, and {len(shares)} of the files have it")
-
-
-def by_rank(values: dict[Rank, Any]) -> Node:
-    """A level of integer keys for each number of a rank."""
-    tree = Node()
-    for (*outer, last), value in values.items():
-        node = tree
-        for number in outer:
-            node = node.setdefault(number, Node())
-        node[last] = value
-    return tree
 
 
 def _looks_equal(one: Any, other: Any) -> bool:

@@ -45,7 +45,8 @@ def are_copies(trees: Sequence[Any]) -> bool:
 
 def _sample(trees: Sequence[Any]) -> list[dict[Path, Tensor]]:
     """The tensors of the first, the second and the last rank, which between them cross every axis of a mesh."""
-    return [dict(_tensors(tree, ())) for tree in (*trees[:2], *trees[2:][-1:])]
+    sampled = trees if len(trees) <= 3 else [trees[0], trees[1], trees[-1]]
+    return [dict(_tensors(tree, ())) for tree in sampled]
 
 
 def _tensors(value: Any, path: Path) -> Iterator[tuple[Path, Tensor]]:

@@ -5,10 +5,11 @@ import re
 from ckport import Checkpoint, Context, Error, Format, Location, argument, note
 from ckport.text import some
 
+from ..common.nesting import tree_of
 from ..hub.names import weights_among
 from ..torch import Torch, read_torch
 from .companions import companions_in
-from .joining import Ranks, by_rank
+from .joining import Ranks
 from .names import RankSet, has_rank, set_of, sets_in
 from .replicas import are_copies, note_unequal
 from .trees import read_rank
@@ -67,7 +68,7 @@ class TorchRanks(Format):
         else:
             found.require_all()
             note_side_by_side(f"The {len(found.names)} files {found.directory / found.pattern}")
-            ckpt = Checkpoint.from_tree(by_rank(ranks.trees))
+            ckpt = Checkpoint.from_tree(tree_of(ranks.trees.items()))
         if source.is_dir():
             _note_other_files(found)
         companions = {} if _NOT_THE_MODEL.search(found.pattern) else companions_in(found.directory)

@@ -17,11 +17,10 @@ from ckport import Damaged, Data, Error, Node, Tensor, dtypes, note
 from ckport.text import some
 
 from ...tensors import ceil_div
-from ..common.pieces import Shape
+from ..common.pieces import OTHER_SAVES, Shape
 from .trees import children, count_of, counts_of, field
 
 _SLICES_OF_GROUPS, _SLICES_OF_PARAMETERS = "single_partition_of_fp32_groups", "fp32_flat_groups"
-_OTHER_SAVES = "The files may be of different saves. Keep only those of one."
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ def state_dict(model: Any, partitions: Sequence[Partition], models: Callable[[],
     first = partitions[0]
     for other in partitions:
         if (other.is_stage_3, other.count, len(other.groups)) != (first.is_stage_3, first.count, len(first.groups)):
-            raise Damaged(f"{first.file} and {other.file} differ in their stage, ranks or groups", remedy=_OTHER_SAVES)
+            raise Damaged(f"{first.file} and {other.file} differ in their stage, ranks or groups", remedy=OTHER_SAVES)
     groups = _shapes_by_group(field(model, "param_shapes"))
     module = children(field(model, "module"))
     if first.is_stage_3:
@@ -101,7 +100,7 @@ class _Flat:
         self.dtype = parts[0].dtype
         self._width = dtypes.itemsize(self.dtype)
         if not self._width or any(part.dtype != self.dtype for part in parts):
-            raise Damaged(f"the parts of {what} differ in their dtype", remedy=_OTHER_SAVES)
+            raise Damaged(f"the parts of {what} differ in their dtype", remedy=OTHER_SAVES)
         self._data = Data.join(part.data for part in parts)
         self.size = self._data.size // self._width
 
@@ -114,7 +113,7 @@ def _from_slices_of_groups(
 ) -> Iterator[tuple[Any, Tensor]]:
     first = partitions[0]
     if len(groups) != len(first.groups):
-        raise Damaged(f"its model has {len(groups)} groups, and {first.file} {len(first.groups)}", remedy=_OTHER_SAVES)
+        raise Damaged(f"its model has {len(groups)} groups, and {first.file} {len(first.groups)}", remedy=OTHER_SAVES)
     for index, shapes in enumerate(groups):
         flat = _Flat([partition.groups[index] for partition in partitions], f"group {index}")
         listed = field(first.paddings, index)
@@ -123,7 +122,7 @@ def _from_slices_of_groups(
         needed, alignment = sum(sizes) + sum(paddings), 2 * first.count
         if len(paddings) != len(shapes) or ceil_div(needed, alignment) != ceil_div(flat.size, alignment):
             raise Damaged(
-                f"group {index} needs {needed:,} elements, and its ranks have {flat.size:,}", remedy=_OTHER_SAVES
+                f"group {index} needs {needed:,} elements, and its ranks have {flat.size:,}", remedy=OTHER_SAVES
             )
         start = 0
         for (name, shape), size, padding in zip(shapes.items(), sizes, paddings, strict=True):
@@ -139,7 +138,7 @@ def _from_slices_of_parameters(
     flats = [_Flat(partition.groups, partition.file) for partition in partitions]
     for partition, flat in zip(partitions, flats, strict=True):
         if flat.size != sum(sizes):
-            raise Damaged(f"{partition.file} has {flat.size:,} elements, not {sum(sizes):,}", remedy=_OTHER_SAVES)
+            raise Damaged(f"{partition.file} has {flat.size:,} elements, not {sum(sizes):,}", remedy=OTHER_SAVES)
     start = 0
     for (name, shape), size in zip(shapes, sizes, strict=True):
         yield name, _without_padding([flat.part(start, size) for flat in flats], name, shape)

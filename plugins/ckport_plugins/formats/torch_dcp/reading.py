@@ -23,7 +23,7 @@ from ckport import (
 from ckport.text import some
 
 from ...messages import within
-from ..common.pieces import Gap, Piece, tiled
+from ..common.pieces import OTHER_SAVES, Gap, Piece, tiled
 from ..common.trailing_bytes import note_tail
 from ..safetensors import read_safetensors
 from ..torch import read_torch
@@ -86,10 +86,7 @@ class _DataFiles:
         pieces = []
         for other, entry in found:
             if not isinstance(entry, Chunked) or (entry.dtype, entry.shape) != (first.dtype, first.shape):
-                raise Damaged(
-                    f"{listing.name} and {other.name} disagree on '{name}'",
-                    remedy="The files are of different saves. Keep only those of one.",
-                )
+                raise Damaged(f"{listing.name} and {other.name} disagree on '{name}'", remedy=OTHER_SAVES)
             pieces += [Piece(c.offsets, self._chunk(name, first.dtype, c), c.place.file) for c in entry.chunks]
         try:
             return tiled(first.dtype, first.shape, pieces)
