@@ -164,3 +164,11 @@ def test_smollm2_gives_the_same_logits_in_nnx_and_comes_back_with_its_bits(cli):
     assert np.abs(found - expected).max() < 1e-4 * np.abs(expected).max()
     assert cli("convert", "smol.orbax", "again/", "-t", f"port hf config='{smol}'", "--to", "safetensors").status == 0
     assert cli("diff", smol, "again/").status == 0
+
+
+def test_the_vocab_size_that_llama_2_leaves_open_is_no_size():
+    source = NAMINGS / "meta-llama2-two-shards"
+    wanted = ckport.load(source / "original", transforms=[f"port hf config='{source}'"])
+    assert not ckport.diff(
+        source / "original", wanted, transforms=["port hf num_attention_heads=4 num_key_value_heads=2"]
+    )

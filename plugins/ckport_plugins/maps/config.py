@@ -68,7 +68,8 @@ def _stated(ckpt: Checkpoint) -> Config:
     """The file's typed metadata, as GGUF has it, and Meta's params.json."""
     metadata = ckpt.metadata
     params = parse_config(metadata.companions[_PARAMS], _PARAMS) if _PARAMS in metadata.companions else {}
-    return {**metadata.properties, **params}
+    # Llama 2 has a vocab_size of -1, which leaves the size to its tokenizer.
+    return {**metadata.properties, **{key: value for key, value in params.items() if value != -1}}
 
 
 def _has_config(directory: Location) -> bool:
