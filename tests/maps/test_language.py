@@ -81,6 +81,20 @@ def test_padding_is_written_as_zeros_and_left_out_whatever_its_length():
     assert_equal(mapped(text, {"t": np.vstack([table, normal(9, 3)])}, "reverse=true"), {"e": table})
 
 
+def test_padding_may_be_cut_into_pieces_with_the_rest():
+    table, text = normal(5, 3), "pad left e from vocab to 8\nsize rank = 4\ne [(rank rows) w] = {rank}/t [rows w]"
+    pieces = {f"{rank}/t": each for rank, each in enumerate(np.split(np.pad(table, [(0, 3), (0, 0)]), 4))}
+    assert_both_ways(text, {"e": table}, pieces, "vocab=5")
+    for arrays, settings, words in [
+        ({"e": table}, "vocab=6", r"'e' has the shape \[5, 3\], but vocab is 6"),
+        ({"e": normal(9, 3)}, "vocab=9", "9 rows cannot be padded to 8"),
+        (pieces, "vocab=9 reverse=true", r"'e' has the shape \[8, 3\], but vocab is 9"),
+        (pieces, "reverse=true", "vocab is not known"),
+    ]:
+        with pytest.raises(Error, match=words):
+            mapped(text, arrays, settings)
+
+
 def test_layers_are_scanned_in_blocks_with_some_left_over():
     text = """
     size member = 2

@@ -35,6 +35,7 @@ _SHIPPED = {
     "maxtext-qwen2": ["qwen2"],
     "maxtext-qwen3": ["qwen3"],
     "maxtext-qwen3-moe": ["qwen3_moe"],
+    "megatron-llama": ["llama", "mistral"],
     "meta-llama": ["llama", "mistral"],
     "nnx-llama": ["llama"],
     "t5x-t5": ["t5", "mt5"],

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ckport import Checkpoint, Data, Error, Leaf, Path, Tensor, dtypes, note
+from ckport import Checkpoint, Error, Leaf, Path, Tensor, note
 from ckport.text import some
 
 from .arithmetic import Arithmetic
@@ -16,7 +15,8 @@ from .fitting import Contribution, Fit, is_second_copy, name_of
 from .language.axes import factors_in
 from .language.statements import Hint
 from .matching import Application, Match
-from .sizes import axis_length, factor_length, offset, term_length
+from .padding import zeros
+from .sizes import factor_length, offset, term_length
 
 
 def build(fit: Fit, ckpt: Checkpoint, template: Checkpoint | None, format: str | None) -> Checkpoint:
@@ -49,8 +49,8 @@ def _text(value: object) -> str | None:
 def _tell(fit: Fit, remarks: list[Any]) -> None:
     if fit.dropped:
         note(f"{fit.values.map.file} has no place for {_listed(fit.dropped)}, which were left out.", loss=True)
-    if fit.padded:
-        note(f"The padding of {_listed(fit.padded)} was left out.")
+    if padded := [*fit.padded, *fit.cut]:  # training leaves more than zeros there
+        note(f"The padding of {_listed(padded)} was left out.", loss=True)
     for remark in remarks:
         note(str(remark))
 
@@ -75,11 +75,12 @@ class _Builder:
         copies = [[each] for each in contributions if is_second_copy(each)]
         own = [each for each in contributions if not is_second_copy(each)]
         versions = [own, *copies] if own else copies
-        return _agreed([(parts[0].application.first.name, self._assembled(name, parts)) for parts in versions])
+        whole = _agreed([(parts[0].application.first.name, self._assembled(name, parts)) for parts in versions])
+        return whole.slice(0, 0, self._fit.cut[name]) if name in self._fit.cut else whole
 
     def _assembled(self, name: str, contributions: list[Contribution]) -> Tensor:
         first = contributions[0]
-        shape = tuple(axis_length(axis, first.application.sizes) for axis in first.application.result_axes)
+        shape = first.whole_shape
         blocks = [self._block(each) for each in contributions]
         if len(blocks) == 1 and first.region.shape == first.region.whole_shape:
             return _reshaped(blocks[0], shape)
@@ -91,7 +92,7 @@ class _Builder:
             (each.region.start, block.reshape(each.region.shape))
             for each, block in zip(contributions, blocks, strict=True)
         ]
-        pieces += [(cell.start, _zeros(dtype, cell.shape)) for cell in first.region.all_cells() if cell.is_padding]
+        pieces += [(cell.start, zeros(dtype, cell.shape)) for cell in first.region.all_cells() if cell.is_padding]
         return Tensor.from_pieces(dtype, first.region.whole_shape, pieces).reshape(shape)
 
     def _block(self, contribution: Contribution) -> Tensor:
@@ -130,11 +131,6 @@ class _Builder:
 def _reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """A tensor that is only renamed stays the same object, and so keeps its ties."""
     return tensor if tensor.shape == tuple(shape) else tensor.reshape(shape)
-
-
-def _zeros(dtype: str, shape: Sequence[int]) -> Tensor:
-    zero = Data.of(bytes(dtypes.itemsize(dtype)))
-    return Tensor.from_range(zero, 0, dtype, [math.prod(shape)], strides=(0,)).reshape(shape)
 
 
 def _agreed(copies: list[tuple[str, Tensor]]) -> Tensor:

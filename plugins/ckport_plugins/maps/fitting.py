@@ -13,11 +13,12 @@ from typing import Any
 from ckport import Checkpoint, Empty, Error, Path, Tensor, check_limit, quote_path
 from ckport.text import some
 
-from . import checking
+from . import checking, padding
 from .checking import Region
 from .language import Map
-from .language.statements import KeepTheRest, Need, Omission, Option, Rule, Spelling, Tie
+from .language.statements import KeepTheRest, Need, Omission, Option, Padding, Rule, Spelling, Tie
 from .matching import Application, UnknownSize, apply_rule, solve_sizes, spelt
+from .sizes import axis_length
 from .values import Values
 
 
@@ -34,6 +35,10 @@ class Contribution:
     positions: Mapping[str, int]  # along the axes that are unstacked
     region: Region
 
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return tuple(axis_length(axis, self.application.sizes) for axis in self.application.result_axes)
+
 
 @dataclass
 class Fit:
@@ -49,6 +54,7 @@ class Fit:
     kept: list[str] = field(default_factory=list)  # by `keep the rest`
     dropped: list[str] = field(default_factory=list)  # a loss
     padded: list[str] = field(default_factory=list)  # the source's tensors whose padding is left out
+    cut: dict[str, int] = field(default_factory=dict)  # the rows that are kept of the result's padded tensors
     left_over: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
@@ -106,6 +112,7 @@ def fit_of(
 def _work_out(fit: Fit, ckpt: Checkpoint) -> None:
     values = fit.values
     others = _sort_leaves(fit, ckpt)
+    _pad_sources(fit)
     _set_ties_aside(fit)
     by_rule = _apply_rules(fit)
     fit.applications = [application for applications in by_rule.values() for application in applications]
@@ -126,6 +133,7 @@ def _work_out(fit: Fit, ckpt: Checkpoint) -> None:
     if fit.is_whole:
         _check_sources(fit)
         _plan_results(fit)
+        _cut_results(fit)
     if fit.is_whole:
         for need in values.map.all(Need):
             names = fit.tensors if need.side == "left" else [*fit.results, *fit.kept]
@@ -149,6 +157,25 @@ def _sort_leaves(fit: Fit, ckpt: Checkpoint) -> list[str]:
         else:
             others.append(name)
     return others
+
+
+def _pad_sources(fit: Fit) -> None:
+    for each in fit.values.map.all(Padding):
+        if each.side == "left" and (tensor := fit.tensors.get(each.name)) is not None:
+            if (longer := padding.lengthened(tensor, each, fit.values)) is None:
+                fit.problems.append(padding.length_problem(tensor.shape, each, fit.values))
+            else:
+                fit.tensors[each.name] = longer
+
+
+def _cut_results(fit: Fit) -> None:
+    for each in fit.values.map.all(Padding):
+        if each.side == "right" and each.name in fit.results:
+            shape = fit.results[each.name][0].whole_shape
+            if (rows := padding.rows_to_keep(shape, each, fit.values)) is None:
+                fit.problems.append(padding.length_problem(shape, each, fit.values))
+            elif rows < shape[0]:
+                fit.cut[each.name] = rows
 
 
 def _set_ties_aside(fit: Fit) -> None:
@@ -206,7 +233,9 @@ def _plan_results(fit: Fit) -> None:
     for application in fit.applications:
         rule, sizes, first = application.rule, application.sizes, application.first
         texts = {name: _respelled(text, spellings) for name, text in first.texts.items()}
-        texts |= {name: fit.values.lookup(name) for name in rule.right.wildcards - rule.left.wildcards}
+        for name in rule.right.wildcards - rule.left.wildcards:
+            value = fit.values.lookup(name)
+            texts[name] = str(value) if type(value) is int else value
         if unset := [name for name, text in texts.items() if not isinstance(text, str)]:
             problem = f"{rule.line}: nothing tells the text of {{{unset[0]}}}; add {unset[0]}=TEXT to the spec"
             fit.problems += [] if _repeats_source(rule) else [problem]

@@ -137,7 +137,7 @@ def _compared(op: ast.cmpop, left: Any, right: Any) -> bool:
 
 
 def _calculated(function: Callable[..., Any], *operands: Any) -> int | float | None:
-    if None in operands:
+    if any(each is None or isinstance(each, list) for each in operands):  # a config may give a size for each axis
         return None
     for operand in operands:
         if not isinstance(operand, int | float):

@@ -26,6 +26,7 @@ from .statements import (
     Omission,
     Operation,
     Option,
+    Padding,
     Rule,
     Side,
     Spelling,
@@ -195,7 +196,8 @@ def _statement(keyword: str | None, scanner: Scanner, line: Line, scope: _Scope)
         return KeepTheRest(**common)
     if keyword == "spell":
         return _spelling(*_two_names(scanner), common)
-    if keyword in ("option", "size", "pad", "let"):
+    pads_tensor = keyword == "pad" and re.match(r"(left|right)\s+[^=\s]", scanner.rest)
+    if keyword in ("option", "size", "pad", "let") and not pads_tensor:
         return _definition(keyword, scanner, common)
     side = cast(Side, scanner.need(r"(left|right)\s+", "`left` or `right`"))
     return _one_sided(keyword, scanner, getattr(scope, side).name, {"side": side, **common})
@@ -230,6 +232,10 @@ def _one_sided(keyword: str, scanner: Scanner, prefix: Name, common: dict[str, A
     if keyword == "need":
         scanner.rest, count = re.subn(r"\soptional$", "", scanner.rest.rstrip())
         return Need(names=_names(scanner, prefix), is_optional=count > 0, **common)
+    if keyword == "pad":
+        name = _plain(prefix + Name.parse(scanner.name()))
+        stored = Expression.parse(scanner.need(r"\s*from\s(.+)\sto\s", "`from X to Y`"))
+        return Padding(name=name, stored=stored, padded=Expression.parse(scanner.rest), **common)
     if keyword == "tie":
         alias, original = (_plain(prefix + Name.parse(text)) for text in _two_names(scanner))
         return Tie(alias=alias, original=original, **common)

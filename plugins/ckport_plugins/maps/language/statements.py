@@ -106,6 +106,18 @@ class Need(OneSided):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class Padding(OneSided):
+    """A tensor that the rules see with more rows than its side stores."""
+
+    name: str
+    stored: Expression
+    padded: Expression
+
+    def expressions(self) -> list[Expression]:
+        return [*super().expressions(), self.stored, self.padded]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Tie(OneSided):
     alias: str
     original: str
