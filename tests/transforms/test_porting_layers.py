@@ -185,6 +185,13 @@ def test_layers_are_stacked_as_nnx_maps_them_and_a_doubtful_axis_is_refused(port
     close(nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(X, ours), run(theirs, X))
 
 
+def test_a_chain_that_stacks_the_layers_itself_still_works(port):
+    weights, like = floats(2, 3, 4), {"layers": {"kernel": floats(2, 4, 3)}}
+    state = {f"layers.{n}.weight": weights[n] for n in range(2)}
+    ported = port(state, "torch-to-flax linear=layers.*", "stack-layers layers/{} layers", like=like)
+    assert bits(ported["layers"]["kernel"]) == bits(weights.transpose(0, 2, 1))
+
+
 def test_experts_are_stacked_within_layers(port):
     weights = floats(2, 3, 5, 7)
     state = {f"layers.{i}.experts.{j}.weight": weights[i, j] for i in range(2) for j in range(3)}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations
 
-from .layouts import fused_options, layouts, plain_options
+from .layouts import fused_options, layouts, padded_options, plain_options, sharded_options
 from .rules import Option
 from .series import Series
 from .words import PROJECTIONS, Name, is_fused
@@ -34,7 +34,14 @@ class Match:
             return [tuple(rule.flipped() for rule in each) for each in fused_options(self.targets[0], self.sources)]
         if self.targets[1:]:
             return fused_options(self.sources[0], self.targets)
-        return plain_options(self.sources[0], self.targets[0])
+        (source,), (target,) = self.sources, self.targets
+        if _is_sharded(source, target):
+            return plain_options(source, target) or sharded_options(source, target)
+        if _is_sharded(target, source):
+            return plain_options(source, target) or [(rule.flipped(),) for (rule,) in sharded_options(target, source)]
+        if source.size < target.size:
+            return [(rule.flipped(),) for (rule,) in padded_options(target, source)]
+        return padded_options(source, target) if source.size > target.size else plain_options(source, target)
 
     @property
     def series(self) -> tuple[Series, ...]:
@@ -43,6 +50,10 @@ class Match:
     @property
     def is_fusion(self) -> bool:
         return len(self.series) > 2
+
+    @property
+    def whole(self) -> Series:
+        return self.targets[0] if self.sources[1:] else self.sources[0]
 
     @property
     def parts(self) -> tuple[Series, ...]:
@@ -57,9 +68,22 @@ def candidates(sources: Sequence[Series], targets: Sequence[Series], names: Name
         for target in by_size.get(source.size, ())
         if layouts(source.shape, len(source.numbers), target.shape, len(target.numbers))
     ]
-    fused = [Match((whole,), parts) for whole, parts in _fusions(sources, targets, names)]
-    fused += [Match(parts, (whole,)) for whole, parts in _fusions(targets, sources, names)]
-    return found + [match for match in fused if match.options]
+    others = [Match((whole,), parts) for whole, parts in _fusions(sources, targets, names)]
+    others += [Match(parts, (whole,)) for whole, parts in _fusions(targets, sources, names)]
+    if any(each.ranks > 1 for each in (*sources, *targets)):
+        pairs = ((a, b) for a in sources for b in targets if _is_sharded(a, b) or _is_sharded(b, a))
+        others += [Match((a,), (b,)) for a, b in pairs if not plain_options(a, b)]
+    return found + [match for match in others if match.options]
+
+
+def padded_candidates(sources: Sequence[Series], targets: Sequence[Series]) -> list[Match]:
+    pairs = ((source, target) for source in sources for target in targets if source.numbers == target.numbers)
+    found = (Match((a,), (b,)) for a, b in pairs if a.size / 2 < b.size < a.size * 2 and a.size != b.size)
+    return [match for match in found if match.options]
+
+
+def _is_sharded(pieces: Series, whole: Series) -> bool:
+    return pieces.ranks > whole.ranks == 1 and pieces.size in (whole.size, whole.size * pieces.ranks)
 
 
 def _by_size(series: Sequence[Series]) -> dict[int, list[Series]]:

@@ -32,8 +32,42 @@ def fused_options(whole: Series, parts: Sequence[Series]) -> list[Option]:
         lengths = [part.size // row for part in parts]
         ways = [_stretches(whole, axis, sum(lengths[:at]), lengths[at], part) for at, part in enumerate(parts)]
         for layout, first in ways[0].items() if all(ways) else ():
-            # The parts are laid out alike, as far as their shapes allow.
-            options.append(tuple(rules.get(layout) or _most_like(first, list(rules.values())) for rules in ways))
+            alike = [_laid_out_like(first, layout, rules) for rules in ways]
+            options += [tuple(filter(None, alike))] if all(alike) else []
+    fewest = min((len(option[0].features) for option in options), default=0)
+    return [option for option in options if len(option[0].features) == fewest]
+
+
+def sharded_options(pieces: Series, whole: Series) -> list[Option]:
+    """The rules from the pieces of tensor-parallel ranks to the tensor that they make, or that each is a copy of."""
+    rank, shape, indices = Factor(pieces.ranks, "rank"), pieces.shape[1:], len(pieces.numbers) - 1
+
+    def rules(own: Shape) -> Iterator[Rule]:
+        return (_rule(pieces, own, whole, each) for each in layouts(own, indices, whole.shape, len(whole.numbers)))
+
+    def with_rank(rule: Rule, axes: Sequence[Axis]) -> Option:
+        return (Rule(View(pieces, (Axis((rank,)), *axes)), rule.target),)
+
+    if pieces.size != whole.size:
+        return [with_rank(rule, rule.source.axes) for rule in rules(shape)]
+    options = []
+    for axis in range(indices, len(shape)):
+        for rule in rules((*shape[:axis], shape[axis] * rank.size, *shape[axis + 1 :])):
+            cut = rule.source.axes[axis].factors[0]
+            if cut.size % rank.size == 0 and cut not in rule.target.indices:
+                piece = Factor(cut.size // rank.size, "piece")
+                rule = rule.substitute(cut, (piece,), (rank, piece))
+                options.append(with_rank(rule, rule.source.axes))
+    return options
+
+
+def padded_options(longer: Series, shorter: Series) -> list[Option]:
+    """The rules from a tensor to one that lacks the end of one axis, as with a vocabulary that is rounded up."""
+    options: list[Option] = []
+    for axis in range(len(longer.numbers), len(longer.shape)):
+        length, remainder = divmod(shorter.size, longer.size // longer.shape[axis])
+        if not remainder and length in shorter.tensors[0].shape:
+            options += zip(_stretches(longer, axis, 0, length, shorter).values())
     return options
 
 
@@ -83,6 +117,8 @@ def _convolutions(left: Shape, right: Shape, indices: int) -> list[Layout]:
         sides = {left[axis] for axis in own[2:]}
         if len(sides) > 1 or left[own[0]] == left[own[1]] < min(sides):
             continue  # these are the channels, not the space
+        if own == (a, b, *space) == as_flax and min(sides) % 2 == 0:
+            continue  # these may as well be layers and experts, which one side could have the other way round
         for other in ((a, b, *space), (b, a, *space)):
             pairs = [*((axis, axis) for axis in range(indices)), *sorted(zip(own, other, strict=True))]
             if all(left[i] == right[j] for i, j in pairs):
@@ -112,11 +148,19 @@ def _stretches(whole: Series, axis: int, start: int, length: int, part: Series) 
     rules = {}
     for layout in layouts(shape, len(whole.numbers), part.shape, len(part.numbers)):
         rule = _rule(whole, shape, part, layout)
-        axes = list(rule.source.axes)
+        if set(rule.source.axes[axis].factors) & set(rule.indices):
+            continue  # parts lie side by side within a layer
+        axes, part_axes = list(rule.source.axes), list(rule.target.axes)
+        if length == 1 and rule.target.stored:  # a stretch is known by its factor, so it needs one
+            one, first = Factor(1), len(part.numbers)
+            axes[axis], part_axes[first] = Axis((one,)), Axis((one, *part_axes[first].factors))
         axes[axis] = replace(axes[axis], before=start, after=whole.shape[axis] - start - length)
-        rules[layout] = Rule(View(whole, tuple(axes)), rule.target)
+        rules[layout] = Rule(View(whole, tuple(axes)), View(part, tuple(part_axes)))
     return rules
 
 
-def _most_like(model: Rule, rules: list[Rule]) -> Rule:
-    return next((rule for rule in rules if rule.is_transposed == model.is_transposed), rules[0])
+def _laid_out_like(model: Rule, layout: Layout, rules: dict[Layout, Rule]) -> Rule | None:
+    """A part with one head has fewer axes than the others, but is transposed if they are."""
+    return rules.get(layout) or next(
+        (each for each in rules.values() if each.is_transposed == model.is_transposed), None
+    )

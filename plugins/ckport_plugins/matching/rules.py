@@ -73,7 +73,8 @@ class View:
         def within(factors: tuple[Factor, ...]) -> tuple[Factor, ...]:
             return tuple(each for factor in factors for each in (new if factor is old else (factor,)))
 
-        return View(self.series, tuple(replace(axis, factors=within(axis.factors)) for axis in self.axes))
+        axes = (replace(axis, factors=within(axis.factors), outer=within(axis.outer)) for axis in self.axes)
+        return View(self.series, tuple(axes))
 
 
 @dataclass(frozen=True)
@@ -89,11 +90,38 @@ class Rule:
         yield self.target
 
     @property
+    def indices(self) -> list[Factor]:
+        """The factors that count layers or experts, going by the names of either side."""
+        return list(dict.fromkeys((*self.source.indices, *self.target.indices)))
+
+    @property
+    def features(self) -> list[Factor]:
+        """The other factors, in the source's order."""
+        indices = self.indices
+        return [factor for factor in self.source.factors if factor not in indices and factor.size != 1]
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether a number in one name only counts copies."""
+        return set(self.source.factors) != set(self.target.factors)
+
+    @property
     def is_transposed(self) -> bool:
-        """Whether the two sides end in different axes, those for layers apart."""
-        indices = {*self.source.indices, *self.target.indices}
-        ends = [[factor for factor in view.factors if factor not in indices][-1:] for view in self.views]
-        return ends[0] != ends[1]
+        """Whether the two sides end in different features."""
+        features = self.features
+        return features[-1:] != [factor for factor in self.target.factors if factor in features][-1:]
+
+    @property
+    def stretch(self) -> Axis:
+        """The axis that it shares with the rules for other parts, or with padding."""
+        return next(axis for view in self.views for axis in view.axes if axis.is_stretch)
+
+    @property
+    def heads(self) -> tuple[Factor, ...]:
+        """The features that one side keeps apart and the other has as one axis."""
+        features = self.features
+        merged = ([each for each in axis.factors if each in features] for view in self.views for axis in view.axes)
+        return max((tuple(factors) for factors in merged if factors[1:]), key=len, default=())
 
     def flipped(self) -> "Rule":
         return Rule(self.target, self.source, -self.plus, 1 / self.times)

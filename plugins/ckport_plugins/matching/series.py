@@ -29,7 +29,11 @@ class Series:
     numbers: tuple[tuple[str, ...], ...]  # the values of each, ascending
     paths: tuple[Path, ...]  # in the order of those axes
     tensors: tuple[Tensor, ...]
-    position: int  # of its first tensor in the checkpoint
+    positions: tuple[int, ...]  # in the checkpoint
+
+    @property
+    def position(self) -> int:
+        return self.positions[0]
 
     @property
     def name(self) -> str:
@@ -43,11 +47,16 @@ class Series:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def ranks(self) -> int:
+        """Among how many ranks it may be cut up. Their files open side by side, with a number for each."""
+        return len(self.numbers[0]) if self.numbers and self.name.startswith("*/") else 1
+
     def members(self) -> list["Series"]:
         """A series for each of its tensors."""
         return [
-            Series((name_of(path),), (), (path,), (tensor,), self.position)
-            for path, tensor in zip(self.paths, self.tensors, strict=True)
+            Series((name_of(path),), (), (path,), (tensor,), (position,))
+            for path, tensor, position in zip(self.paths, self.tensors, self.positions, strict=True)
         ]
 
 
@@ -110,7 +119,7 @@ def _grids(
         cut, edges = cuts[paths[0]], [-1, *indices, len(cuts[paths[0]])]
         texts = tuple("".join(cut[start + 1 : stop]) for start, stop in pairwise(edges))
         ordered = tuple(found[index] for index in product(*numbers))
-        yield Series(texts, numbers, ordered, tuple(tensors[path] for path in ordered), positions[paths[0]])
+        yield Series(texts, numbers, ordered, tuple(tensors[p] for p in ordered), tuple(positions[p] for p in ordered))
         return
     # Two paths have one text if they differ as 0 and "0" do, or as "a/b" and ("a", "b").
     parts = [[path for path in paths if cuts[path][indices[0]] == n] for n in numbers[0]] if indices else zip(paths)

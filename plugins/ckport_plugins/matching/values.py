@@ -15,7 +15,7 @@ from ckport import Tensor, dtypes
 
 from .candidates import Match
 from .rules import Option, Rule
-from .variants import every_variant
+from .variants import every_variant, shuffled
 
 Element = tuple[Tensor, int]
 
@@ -52,20 +52,32 @@ def _open(matches: Sequence[Match]) -> list[Match]:
 
 def _try(trials: Mapping[Match, Iterable[Option]]) -> None:
     options = {match: list(each) for match, each in trials.items()}
-    samples = {rule: _sample(rule) for each in options.values() for option in each for rule in option}
-    values = _read(element for sample in samples.values() for pair in sample for element in pair)
+    fits = _fits(rule for each in options.values() for option in each for rule in option)
+    # Where some parts of a fused tensor fit, the others are probably in their places too, but shuffled.
+    hopeful = (option for each in options.values() for option in each if any(rule in fits for rule in option))
+    variants = {rule: list(shuffled(rule)) for option in hopeful for rule in option if rule not in fits}
+    found = _fits(variant for each in variants.values() for variant in each)
+    fits |= {rule: found[variant] for rule, each in variants.items() for variant in each[::-1] if variant in found}
     for match, each in options.items():
-        fitted = [[_fitted(rule, samples[rule], values) for rule in option] for option in each]
-        if proven := [tuple(filter(None, rules)) for rules in fitted if all(rules)]:
-            # All of them hold, so for these values it is all one which is taken. The first is the simplest.
-            match.is_proven, match.options = True, proven[:1]
+        # If several hold, it is all one for these values which is taken, and the first is the simplest.
+        if proven := next((option for option in each if all(rule in fits for rule in option)), None):
+            match.is_proven, match.options = True, [tuple(fits[rule] for rule in proven)]
+
+
+def _fits(rules: Iterable[Rule]) -> dict[Rule, Rule]:
+    """The rules that hold, each with its arithmetic."""
+    samples = {rule: _sample(rule) for rule in rules}
+    values = _read(element for sample in samples.values() for pair in sample for element in pair)
+    return {rule: fit for rule, sample in samples.items() if (fit := _fitted(rule, sample, values))}
 
 
 def _sample(rule: Rule) -> list[tuple[Element, Element]]:
     chance = random.Random(0)
-    layers = [*dict.fromkeys((*rule.source.indices, *rule.target.indices))]
+    layers = rule.indices
     count = max([_SAMPLE, *(factor.size for factor in layers)])
-    columns = {factor: [chance.randrange(factor.size) for _ in range(count)] for factor in rule.source.factors}
+    columns = {
+        factor: [chance.randrange(factor.size) for _ in range(count)] for factor in (*layers, *rule.source.factors)
+    }
     columns |= {factor: list(islice(cycle(range(factor.size)), count)) for factor in layers[:1]}
     points = [{factor: column[at] for factor, column in columns.items()} for at in range(count)]
     return [(rule.source.element(point), rule.target.element(point)) for point in points]

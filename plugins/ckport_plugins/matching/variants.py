@@ -20,7 +20,7 @@ def swapped(rule: Rule, factor: Factor, parts: tuple[Factor, Factor, Factor, Fac
 
 def rotary(rule: Rule, factor: Factor, head_dim: int) -> list[Rule]:
     """RoPE rotates pairs of a head's features. Some models pair neighbours, and others the head's two halves."""
-    heads, two, half = Factor(factor.size // head_dim, "heads"), Factor(2, "pair"), Factor(head_dim // 2, "half")
+    heads, two, half = Factor(factor.size // head_dim, "heads"), Factor(2, "2"), Factor(head_dim // 2, "half")
     return [swapped(rule, factor, (heads, *order, Factor(1))) for order in ((two, half), (half, two))]
 
 
@@ -34,12 +34,12 @@ def by_groups(option: Option, groups: int) -> list[Option]:
     """A fusion that has the first group of heads of each part, then the second of each, and so on; if there is one."""
     rules = []
     for rule in option:
-        axis = next(axis for view in rule.views for axis in view.axes if axis.is_stretch)
+        axis = rule.stretch
         if not axis.factors or any(size % groups for size in (axis.factors[0].size, axis.before, axis.after)):
             return []
         old = axis.factors[0]
-        group, rest = Factor(groups, "groups"), (Factor(old.size // groups),) * (old.size > groups)
-        rule = rule.substitute(old, (group, *rest), (group, *rest))
+        group, rest = Factor(groups, "groups"), Factor(old.size // groups)
+        rule = rule.substitute(old, (group, rest), (group, rest))
         rules.append(replace(rule, source=_grouped(rule.source), target=_grouped(rule.target)))
     return [tuple(rules)]
 
@@ -50,14 +50,17 @@ def every_variant(match: Match) -> Iterator[Option]:
         options = [*match.options, *reordered(match)]
         yield from options[len(match.options) :]
         for option in options:
-            rows = math.gcd(*(axis.length for r in option for view in r.views for axis in view.axes if axis.is_stretch))
+            rows = math.gcd(*(rule.stretch.length for rule in option))
             yield from (each for groups in _divisors(rows)[1:] for each in by_groups(option, groups))
         return
-    for (rule,) in match.options:
-        indices = {*rule.source.indices, *rule.target.indices}
-        for factor in (factor for factor in rule.source.factors if factor not in indices):
-            yield from ((swapped(rule, factor, parts),) for parts in _swaps(factor.size))
-        yield from ((each,) for each in merged_otherwise(rule))
+    yield from ((each,) for (rule,) in match.options for each in shuffled(rule))
+
+
+def shuffled(rule: Rule) -> Iterator[Rule]:
+    """The rule, with the elements along one axis in each other order that is in use."""
+    for factor in rule.features:
+        yield from (swapped(rule, factor, parts) for parts in _swaps(factor.size))
+    yield from merged_otherwise(rule)
 
 
 def merged_otherwise(rule: Rule) -> Iterator[Rule]:
@@ -77,7 +80,7 @@ def _swaps(size: int) -> Iterator[tuple[Factor, Factor, Factor, Factor]]:
             few, many, other = Factor(count, "part"), Factor(rest // count, "heads"), Factor(size // rest, "head_dim")
             yield from ((one, few, many, other), (one, many, few, other))  # fused parts, and heads
             if count == 2:
-                heads, two, half = Factor(size // rest, "heads"), Factor(2, "pair"), Factor(rest // 2, "half")
+                heads, two, half = Factor(size // rest, "heads"), Factor(2, "2"), Factor(rest // 2, "half")
                 yield from ((heads, two, half, one), (heads, half, two, one))
 
 

@@ -14,7 +14,7 @@ _PHRASES = {
     r"(layer|rms|group|batch) ?norm(alization)?|normalization|ln|bn": "norm",
     r"feed ?forward|ff[nw]?|dense (relu|gated act) dense|(block sparse )?moe": "mlp",
     r"(pre|post) (attention|mlp|cross)": r"\1_\2",
-    r"(c|in) (attention|proj)$|w?qkv": "attention query key value",
+    r"c attention|in proj|w?qkv": "attention query key value",
     r"kv": "key value",
     r"w?q": "query",
     r"w?k": "key",
@@ -45,10 +45,11 @@ _LEAVES = {
     "mean": "mean",
     **dict.fromkeys(("var", "variance"), "variance"),
 }
+KINDS = frozenset(_LEAVES.values())
 #: In the order in which they are usually fused.
 PROJECTIONS = ("query", "key", "value", "gate", "up", "out")
 #: Two names that have different words of one of these are not of one tensor.
-_EXCLUSIVE = (frozenset(PROJECTIONS), frozenset(_LEAVES.values()), frozenset(("encoder", "decoder")))
+_EXCLUSIVE = (frozenset(PROJECTIONS), KINDS, frozenset(("encoder", "decoder")))
 _SUBLAYERS = frozenset(("attention", "mlp"))
 #: Where a layer usually comes among its numbered siblings, such as `norm1` or `Dense_0`.
 _PLACES = {
@@ -58,6 +59,7 @@ _PLACES = {
     "last": ("out", "after", "post_attention", "pre_mlp"),
 }
 _RECURRENT = ("lstm", "gru", "recurrent", "ih", "hh")
+IN_A_LAYER = "in a layer"  # a hint
 _META = {"w1": "gate", "w2": "out", "w3": "up"}
 
 
@@ -108,6 +110,7 @@ def is_fused(name: Name) -> bool:
 
 def _parts(name: str) -> tuple[str, ...]:
     name = re.sub(r":0$|/\.ATTRIBUTES/VARIABLE_VALUE$", "", name)
+    name = re.sub(r"^((params|batch_stats)/)+", "", name)  # a module of Linen's is spread over these
     return tuple(re.split(r"[./]", name.replace("_._", "_")))
 
 
@@ -122,7 +125,7 @@ def _name(parts: tuple[str, ...], ranks: dict[tuple[str, ...], dict[int, int]], 
     *module, leaf = map(_split, parts)
     *qualifiers, last = leaf.split() or [""]
     words = {word for part in (*module, " ".join(qualifiers) if last in _LEAVES else leaf) for word in _synonyms(part)}
-    words = {word for word in words if word not in _FILLERS and not word.isdecimal() and word not in _LEAVES.values()}
+    words = {word for word in words if word not in _FILLERS and not word.isdecimal() and word not in KINDS}
     if last in _LEAVES:
         words.add(_LEAVES[last])
     if last in ("scale", "gamma", "g"):
@@ -130,19 +133,26 @@ def _name(parts: tuple[str, ...], ranks: dict[tuple[str, ...], dict[int, int]], 
     if last.startswith("embedding"):
         words.add("embedding")
     hints = {place for place, usual in _PLACES.items() if words.intersection(usual)}
+    if any(re.fullmatch(r"(layer|block|blk|h)s?(_?[\d*]+)?", part, re.IGNORECASE) for part in parts):
+        hints.add(IN_A_LAYER)
     if "norm" in words:
         hints |= {place for word, place in (("attention", "first"), ("mlp", "last")) if word in words}
-    for place, number in _numbered(parts):
-        siblings = ranks[place]
-        if len(siblings) > 1:
-            # `ln_1` is `ln_1` only if both models count from 1, and to as far.
-            words.add(f"{place[-1].lower()} {number} of {min(siblings)} to {max(siblings)}")
-            if f"{place[-1]}{number}" in _META and len(siblings) == len(_META):
-                hints.add(_META[f"{place[-1]}{number}"])
-            else:
-                hints.add([*_PLACES][siblings[number]] if siblings[number] < 3 else f"number {siblings[number]}")
-                hints |= {"last"} if number == max(siblings) else set()
+    numbered = [
+        (place[-1].lower(), number, ranks[place]) for place, number in _numbered(parts) if len(ranks[place]) > 1
+    ]
+    # `ln_1` is `ln_1` only if both models count from 1, and to as far.
+    words |= {f"{stem} {number} of {min(siblings)} to {max(siblings)}" for stem, number, siblings in numbered}
+    if numbered:
+        hints |= _place(*numbered[-1])
     return Name(parts, frozenset(words), frozenset(hints), company)
+
+
+def _place(stem: str, number: int, ranks: dict[int, int]) -> set[str]:
+    """Where a numbered module comes among its siblings."""
+    if f"{stem}{number}" in _META and len(ranks) == len(_META):
+        return {_META[f"{stem}{number}"]}
+    place = ("first", "second", "third")[ranks[number]] if ranks[number] < 3 else f"number {ranks[number]}"
+    return {place, "last"} if number == max(ranks) else {place}
 
 
 def _split(part: str) -> str:

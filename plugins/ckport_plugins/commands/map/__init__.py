@@ -1,0 +1,1 @@
+"""ckport map: a draft of the map between two checkpoints."""
