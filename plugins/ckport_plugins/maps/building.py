@@ -10,12 +10,12 @@ from typing import Any
 from ckport import Checkpoint, Error, Leaf, Path, Tensor, note
 from ckport.text import some
 
+from ..tensors import zeros
 from .arithmetic import Arithmetic
 from .fitting import Contribution, Fit, is_second_copy, name_of
 from .language.axes import factors_in
 from .language.statements import Hint
 from .matching import Application, Match
-from .padding import zeros
 from .sizes import factor_length, offset, term_length
 
 

@@ -54,8 +54,13 @@ class Region:
         return cls(tuple(grid), tuple(cell))
 
     @property
+    def lengths(self) -> list[list[int]]:
+        """Of the stretches of each dimension."""
+        return [[stretch.length for stretch in stretches] for stretches in self.grid]
+
+    @property
     def whole_shape(self) -> list[int]:
-        return [sum(stretch.length for stretch in stretches) for stretches in self.grid]
+        return list(map(sum, self.lengths))
 
     @property
     def start(self) -> list[int]:
@@ -205,9 +210,7 @@ def tiling_problems(name: str, uses: Sequence[tuple[Region, Rule]], *, is_result
     (first, first_rule), what = uses[0], f"the result's '{name}'" if is_result else f"'{name}'"
     takers: dict[tuple[int, ...], Rule] = {}
     for region, rule in uses:
-        if [[each.length for each in row] for row in region.grid] != [
-            [each.length for each in row] for row in first.grid
-        ]:
+        if region.lengths != first.lengths:
             yield f"{what} is cut up in one way by {first_rule.line}, and in another by {rule.line}"
             return
         if region.cell in takers:

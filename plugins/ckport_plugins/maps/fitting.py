@@ -205,7 +205,9 @@ def _apply_rules(fit: Fit) -> dict[Rule, list[Application]]:
         else:
             candidates = not_taken_whole if rule.left.is_part else untouched
         by_rule[rule] = apply_rule(rule, candidates, fit.values)
-        for match in () if _repeats_source(rule) else (m for each in by_rule[rule] for m in each.matches):
+        if _repeats_source(rule):
+            continue
+        for match in (match for application in by_rule[rule] for match in application.matches):
             untouched.pop(match.name, None)
             if not rule.left.is_part:
                 not_taken_whole.pop(match.name, None)
@@ -262,9 +264,7 @@ def is_second_copy(contribution: Contribution) -> bool:
 
 def _respelled(text: str, spellings: list[Spelling]) -> str:
     """In one pass, so that no replacement is replaced again. Of two that fit at one place, the earlier counts."""
+    if not spellings:
+        return text
     choices = (f"({re.escape(each.left)})" + (r"(?=\d)" if each.is_before_number else "") for each in spellings)
-    return (
-        re.sub("|".join(choices), lambda found: spellings[(found.lastindex or 1) - 1].right, text)
-        if spellings
-        else text
-    )
+    return re.sub("|".join(choices), lambda found: spellings[(found.lastindex or 1) - 1].right, text)

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
-from ckport import Data, Error, Tensor, dtypes
+from ckport import Error, Tensor
 
+from ..tensors import zeros
 from .language.statements import Padding
 from .values import Values
-
-
-def zeros(dtype: str, shape: Sequence[int]) -> Tensor:
-    zero = Data.of(bytes(dtypes.itemsize(dtype)))
-    return Tensor.from_range(zero, 0, dtype, [math.prod(shape)], strides=(0,)).reshape(shape)
 
 
 def lengthened(tensor: Tensor, padding: Padding, values: Values) -> Tensor | None:

@@ -97,10 +97,8 @@ class _Port:
 
     def applied(self, ckpt: Checkpoint) -> Checkpoint:
         template = self._context.like
-        backwards, last_template = (
-            [each.reversed() for each in self._entries],
-            template if self._naming == HUB else None,
-        )
+        backwards = [each.reversed() for each in self._entries]
+        last_template = template if self._naming == HUB else None
         inward = choosing.fits(backwards, ckpt, self._inward_settings(), self._config, last_template)
         fit = choosing.the_whole_one(inward)
         if self._naming == HUB:

@@ -31,7 +31,7 @@ class Values:
                 statement = replace(statement, is_optional=True)
             statements.append(statement)
         #: The map without the statements whose conditions fail.
-        self.map = Map(whole.file, tuple(statements), whole.is_reversed)
+        self.map = Map(whole.file, tuple(statements))
         self.padding = {each.name for each in self._definitions if each.keyword == "pad"}
         self._sizes = {each.name: each for each in self._definitions if each.keyword != "let"}
         views = [view for rule in self.map.all(Rule) for view in (rule.left, rule.right)]

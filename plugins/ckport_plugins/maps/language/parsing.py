@@ -273,9 +273,8 @@ def _rule(scanner: Scanner, line: Line, scope: _Scope) -> Rule:
     given = next(axes for axes in (left_axes, right_axes, (REST,)) if axes is not None)
 
     def view(name: Name, other: Name, axes: tuple[Axis, ...] | None, outer: View) -> View:
-        return View(
-            name.resolved(name.placeholders + other.placeholders), given if axes is None else axes, outer.frames
-        )
+        resolved = name.resolved(name.placeholders + other.placeholders)
+        return View(resolved, given if axes is None else axes, outer.frames)
 
     clauses = _clauses(scanner, _MODIFIERS)
     flags = {keyword for keyword, _ in clauses}

@@ -253,10 +253,9 @@ class Rule(Statement):
 class Map:
     file: str
     statements: tuple[Statement, ...]
-    is_reversed: bool = False
 
     def reversed(self) -> Map:
-        return Map(self.file, tuple(each.reversed() for each in self.statements), not self.is_reversed)
+        return Map(self.file, tuple(each.reversed() for each in self.statements))
 
     def all(self, kind: type[S]) -> list[S]:
         return [each for each in self.statements if isinstance(each, kind)]
