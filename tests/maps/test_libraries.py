@@ -1,6 +1,7 @@
 """`port` gives what each naming's own library has run with the right logits, and reads its variants."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import ckport
 from ported_models import PORTS, digest, port, save_model
-from support import bits
+from support import CORPUS, bits
 
 HERE = Path(__file__).parent
 ACCEPTED = json.loads((HERE / "accepted.json").read_text())
@@ -150,6 +151,13 @@ def test_metas_files_are_joined_and_cut_again(name, ranks, embedding_axis, saved
     Path("original/tokenizer.model").write_text("IQ== 0\n")
     assert_equal(to_hugging_face("original", model)[0], weights(model))
     assert_equal(read(model, f"port meta ranks={ranks} llama2={embedding_axis == 1}"), read("original"))
+
+
+@pytest.mark.parametrize("source", ["gguf-llama/model.gguf", "meta-llama2-two-shards/original"])
+def test_a_source_that_states_its_sizes_needs_no_config(source):
+    source = CORPUS / "namings" / source
+    alone = (shutil.copytree if source.is_dir() else shutil.copy)(source, source.name)
+    assert_equal(read(alone, "port hf"), read(source, f"port hf config='{source.parent}'"))
 
 
 @pytest.mark.parametrize("naming", ["maxtext", "gemma"])
