@@ -172,3 +172,17 @@ def test_the_vocab_size_that_llama_2_leaves_open_is_no_size():
     assert not ckport.diff(
         source / "original", wanted, transforms=["port hf num_attention_heads=4 num_key_value_heads=2"]
     )
+
+
+def test_a_size_that_one_map_cannot_have_does_not_stop_another():
+    Path("halves.map").write_text("size half = width / 2\nw [(2 half)] = k [half 2]")
+    Path("plain.map").write_text("w = k")
+
+    def register(registry):
+        for name in ("halves", "plain"):
+            registry.add_map(name, f"{name}.map", naming=name, architectures=["net"])
+
+    registry, settings = registry_with(register), "model_type=net width=3"
+    assert list(ckport.load({"k": floats(3)}, transforms=[f"port hf {settings}"], registry=registry)) == ["w"]
+    with pytest.raises(ckport.Error, match=r"the size 'half' is 1\.5"):
+        ckport.load({"w": floats(3)}, transforms=[f"port halves {settings}"], registry=registry)

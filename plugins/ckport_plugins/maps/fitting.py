@@ -19,7 +19,7 @@ from .language import Map
 from .language.statements import KeepTheRest, Need, Omission, Option, Padding, Rule, Spelling, Tie
 from .matching import Application, UnknownSize, apply_rule, solve_sizes, spelt
 from .sizes import axis_length
-from .values import Values
+from .values import ImpossibleSize, Values
 
 
 def name_of(path: Path) -> str:
@@ -106,6 +106,8 @@ def fit_of(
         _work_out(fit, ckpt)
     except UnknownSize as error:
         fit.problems.insert(0, checking.unknown_size_problem(error, fit.values))
+    except ImpossibleSize as error:
+        fit.problems.insert(0, str(error))
     return fit
 
 

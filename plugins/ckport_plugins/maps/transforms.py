@@ -124,7 +124,7 @@ class _Port:
 
     def _refusal(self, found: list[Fit]) -> Error:
         fit = choosing.nearest(found)
-        if not fit.applications:
+        if fit.left_over and not fit.applications:
             names = some(f"'{name}'" for name in fit.tensors) or "none"
             remedy = "`ckport plugins` lists the namings, and `ckport map` drafts a map for another."
             for_what = f" for {self._architecture}" if self._architecture else ""

@@ -12,6 +12,10 @@ from .language.expressions import Expression
 from .language.statements import Definition, Line, Rule, Statement
 
 
+class ImpossibleSize(Exception):
+    """It rules out one map, where another may fit."""
+
+
 class Values:
     """A size that the map defines, or that is part of a sum, is the same in every rule. Others are a rule's own."""
 
@@ -63,7 +67,7 @@ class Values:
         """That of a shared axis, if it is known yet."""
         value = self._known.get(name) if name in self.shared else None
         if value is not None and (type(value) is not int or value < 0):
-            raise Error(f"the size '{name}' is {str(value)[:40]}, {self.origin(name)}, but must be a whole number.")
+            raise ImpossibleSize(f"the size '{name}' is {str(value)[:40]} ({self.origin(name)}), not a whole number")
         return value
 
     def learn(self, name: str, size: int, tensor: str) -> None:
