@@ -82,7 +82,7 @@ def test_a_draft_is_refused_until_it_is_settled_and_then_runs_both_ways(cli, tmp
     save_file(source, "source.safetensors")
     save_file({name: np.zeros_like(array) for name, array in truth.items()}, "template.safetensors")
     status, text, err = cli("map", "source.safetensors", "template.safetensors")
-    assert status == 0 and f"Settle the {len(choices(text))} lines" in err
+    assert status == 0 and f"Resolve the {len(choices(text))} lines" in err
     assert "in model.layers.{layer}. = transformer.h.\n" in text
     assert (
         "  self_attn.v_proj.weight [(kv_heads head_dim) width] = attn.v.kernel [layer width kv_heads head_dim]" in text
@@ -90,7 +90,7 @@ def test_a_draft_is_refused_until_it_is_settled_and_then_runs_both_ways(cli, tmp
     assert {"input_layernorm.weight", "self_attn.o_proj.weight"} <= {line.split()[0] for line in choices(text)}
     words = "convert", "source.safetensors", "out.safetensors", "-t", "map a.map", "--like", "template.safetensors"
     (tmp_path / "a.map").write_text(text)
-    assert "not settled" in cli(*words).err
+    assert "unresolved choices" in cli(*words).err
     (tmp_path / "a.map").write_text(settled(text))
     assert cli(*words).status == 0
     assert {name: bits(array) for name, array in load_file("out.safetensors").items()} == {

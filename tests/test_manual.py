@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ckport
-from pages import follow
+from pages import follow, run
 from support import CORPUS, ROOT, blocks
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -27,6 +27,7 @@ def lay_out(**cases):
 PAGES = {
     "diff": {},
     "formats": {},
+    "namings": {},
     "orbax": {"t5x_run": "namings/t5x-tensorstore"},
     "projects": {"alf_run": "alf/sac-three-steps"},
     "pytorch": {},
@@ -53,6 +54,14 @@ def test_the_page_on_maps():
     lay_out()
     Path("conv.map").write_text(blocks("docs/maps.md", "text")[0])
     follow("docs/maps.md")
+
+
+def test_the_page_on_porting():
+    """Its Python needs real models, and tests/transforms/test_real_models.py runs that."""
+    lay_out()
+    (session,) = blocks("docs/porting.md", "console")
+    command, _, shown = session.removeprefix("$ ").partition("\n")
+    assert run(command) == (2, shown)
 
 
 def test_the_page_on_ranks():

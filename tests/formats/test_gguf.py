@@ -16,8 +16,9 @@ from ckport import Checkpoint, Damaged, Error, Metadata, Note, Opaque, Tensor
 from ckport.testing import FormatContract
 from ckport_plugins.gguf_blocks import BLOCK_TYPES
 from gguf_files import Type, metadata_of, random_blocks, tensors_of, write
+from pages import follow
 from servers import serving
-from support import CORPUS, bits, blocks, commands, floats
+from support import CORPUS, bits, floats
 
 MIXED = {
     "token_embd.weight": random_blocks(Type.Q4_K, 3),
@@ -321,9 +322,7 @@ def test_plain_uint8_is_refused(tmp_path):
         ckport.save({"w": np.zeros(3, "u1")}, tmp_path / "out.gguf")
 
 
-def test_the_manual(tmp_path, monkeypatch, cli):
+def test_the_manual(tmp_path, monkeypatch):
     shutil.copytree(CORPUS / "quantized/gguf-q4_k", tmp_path / "q4")
     monkeypatch.chdir(tmp_path)
-    results = [cli(*words[1:]) for words in commands("docs/gguf.md")]
-    assert [result.err for result in results if result.status] == []
-    assert results[0].out + results[0].err == blocks("docs/gguf.md", "text")[0]
+    follow("docs/gguf.md")

@@ -262,7 +262,7 @@ W = {"w": normal(6, 4)}
         ("ignor left x\nw = k", W, "Did you mean 'ignore'?"),
         ("in a = b\nw = k", W, "has no block"),
         ("version 2\nw = k", W, "Upgrade ckport"),
-        ("w = k\n? v = l", W, "not settled, from line 2"),
+        ("w = k\n? v = l", W, "unresolved choices, from line 2"),
         ("include m.map", W, "includes itself"),
         ("include ../other.map", W, "line 1 of m.map"),
         ("w = k  if __import__('os')", W, "cannot have '__import__"),

@@ -211,7 +211,7 @@ def tiling_problems(name: str, uses: Sequence[tuple[Region, Rule]], *, is_result
     takers: dict[tuple[int, ...], Rule] = {}
     for region, rule in uses:
         if region.lengths != first.lengths:
-            yield f"{what} is cut up in one way by {first_rule.line}, and in another by {rule.line}"
+            yield f"{what} is split in one way by {first_rule.line}, and in another by {rule.line}"
             return
         if region.cell in takers:
             yield f"{what} is {'made' if is_result else 'used'} twice: by {takers[region.cell].line} and {rule.line}"
@@ -227,4 +227,4 @@ def unknown_size_problem(error: UnknownSize, values: Values) -> str:
     keys = values.missing_keys(error.name)
     setting = f"add {(keys or [error.name])[0]}=N to the spec"
     remedy = f"add config=PATH for a config with {some(keys)}, or {setting}" if keys else setting
-    return f"{error.rule.line}: the shapes do not tell the size '{error.name}'; {remedy}"
+    return f"{error.rule.line}: the shapes do not determine the size '{error.name}'; {remedy}"

@@ -241,7 +241,7 @@ def _plan_results(fit: Fit) -> None:
             value = fit.values.lookup(name)
             texts[name] = str(value) if type(value) is int else value
         if unset := [name for name, text in texts.items() if not isinstance(text, str)]:
-            problem = f"{rule.line}: nothing tells the text of {{{unset[0]}}}; add {unset[0]}=TEXT to the spec"
+            problem = f"{rule.line}: nothing determines the text of {{{unset[0]}}}; add {unset[0]}=TEXT to the spec"
             fit.problems += [] if _repeats_source(rule) else [problem]
             continue
         region, unstacked = Region.of(application.result_axes, application, fit.values.padding), application.unstacked

@@ -15,7 +15,7 @@ class DraftMap(Command):
         add("src", metavar="SRC", help="the checkpoint, or a run directory, by path or URL")
         add("template", metavar="TEMPLATE", help="a checkpoint of the model that is to load it, trained or not")
         add("-t", "--transform", action="append", default=[], metavar="SPEC", help="apply this to SRC first")
-        add("--from", dest="src_format", metavar="SPEC", help="SRC's format and options; by default, sniffed")
+        add("--from", dest="src_format", metavar="SPEC", help="SRC's format and options; by default, detected")
         add("--step", metavar="N|latest|best", help="the step of a run directory; by default, the latest")
         add("--no-values", action="store_true", help="go by names and shapes alone, and read no tensor")
 

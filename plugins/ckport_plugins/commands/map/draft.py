@@ -138,5 +138,5 @@ def _summary(matches: Sequence[Match], total: int, choices: int) -> str:
     certain, guessed = count(m for m in matches if not m.doubts), count(m for m in matches if m.doubts)
     proven, unpaired = count(m for m in matches if m.is_proven and not m.doubts), total - certain - guessed
     facts = f"{certain:,} paired{f' ({proven:,} by equal values)' * bool(proven)}, {guessed:,} guessed"
-    settle = f" Settle the {choices:,} lines that start with ?." if choices > 1 else " Settle the line with a ?."
-    return f"Of the template's {total:,} tensors: {facts}, {unpaired:,} without a source.{settle * bool(choices)}"
+    advice = f" Resolve the {choices:,} lines that start with ?." if choices > 1 else " Resolve the line with a ?."
+    return f"Of the template's {total:,} tensors: {facts}, {unpaired:,} without a source.{advice if choices else ''}"

@@ -56,7 +56,7 @@ def _check_flat(root: Node) -> None:
     for key in ("flat_weights", "slots_per_task"):
         if key in root and not isinstance(root[key], Node):
             raise Error(
-                f"'{key}' is no list, as when it stands for side files",
+                f"'{key}' is no list, as when it stands for sidecar files",
                 remedy=f"Read the source with {argument('src_format', 'trax')}.",
             )
 

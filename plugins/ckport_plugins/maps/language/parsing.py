@@ -110,7 +110,7 @@ class _Parser:
         blocks = blocks_of(content, scope.files[-1])
         if choices := [block.line for block in _every(blocks) if block.code.startswith("?")]:
             raise Error(
-                f"{scope.files[-1]} has choices that are not settled, from line {choices[0].number} on",
+                f"{scope.files[-1]} has unresolved choices, from line {choices[0].number} on",
                 [f"line {line.number}: {line.text}" for line in choices[:10]],
                 remedy="Of the lines that start with ?, delete the wrong ones, and take the ? off the right ones.",
             )
