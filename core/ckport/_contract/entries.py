@@ -72,6 +72,7 @@ class FormatEntry(Entry):
     parts: Sequence[str] = ()
     refines: str | None = None
     writes: bool = True
+    last_resort: bool = False
     step_name: str = "checkpoint_{}"
 
     @cached_property

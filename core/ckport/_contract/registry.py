@@ -111,18 +111,20 @@ class Registry:
         step_name: str | None = None,
         requires: Sequence[str] = (),
         extra: str | None = None,
+        last_resort: bool = False,
     ) -> None:
         """Offer a format: a class, or "module:Class".
 
         `magic` is how its files may start; other files are then ruled out without importing it. `parts` are globs
         for names that its `locate` method leads back to their checkpoint. A format that `refines` another judges the
         tree that the other has parsed. `step_name` names a step of a new run, such as "checkpoint_{}".
+        A `last_resort` is tried only on a directory that no other format claims and that is no run.
         """
         entry = FormatEntry(name=name, target=target, origin=self._origin, summary=summary)
         entry.requires, entry.extra, entry.refines, entry.parts = _texts(requires), extra, refines, _texts(parts)
         entry.yielding_suffixes = [suffix.lower() for suffix in _texts(yielding_suffixes)]
         entry.suffixes = [*(suffix.lower() for suffix in _texts(suffixes)), *entry.yielding_suffixes]
-        entry.magic = _magic(name, magic)
+        entry.magic, entry.last_resort = _magic(name, magic), last_resort
         entry.writes = writes and (isinstance(target, str) or checking.has(target, "write"))
         entry.step_name = step_name or entry.step_name + "".join(entry.suffixes[:1])
         self._add(self.formats, entry)

@@ -47,6 +47,10 @@ def ckport_register(registry: ckport.Registry) -> None:
         add("gguf", "gguf:Gguf", "GGUF files of llama.cpp, quantized or not", suffixes=[".gguf"], parts=["*-of-*.gguf"])
         add("onnx", "onnx:Onnx", "the weights of ONNX models", suffixes=[".onnx"], parts=["*.onnx?data"],
             magic=b"\x08", writes=False)  # fmt: skip
+        add("hf-flax", "transformers4:FlaxDirectory", "Hugging Face directories with flax_model.msgpack",
+            last_resort=True)  # fmt: skip
+        add("hf-h5", "transformers4:H5Directory", "Hugging Face directories with tf_model.h5", last_resort=True,
+            requires=["h5py"], extra="keras")  # fmt: skip
     registry.add_step_naming("fields", f"{__name__}.step_names:with_fields")
     registry.add_diagnosis("foreign", f"{__name__}.foreign:diagnose")
     pickled_types.register(registry)

@@ -90,7 +90,10 @@ class Source:
         run = None if itself else self.run_at(place)
         if run is not None:
             return self._open_in(run, choice)
-        opened = self._read(place, self._wanted)
+        wanted = self._wanted
+        if wanted is None and not itself and (entry := sniffing.last_resort(place, self._operation)) is not None:
+            wanted = self._bind(entry)
+        opened = self._read(place, wanted)
         step = opened.checkpoint.metadata.step
         if step is None and (step := names.number_in(place.name, self._operation.registry)) is not None:
             opened.checkpoint = opened.checkpoint.with_metadata(step=step)

@@ -90,7 +90,8 @@ def _claimants(place: Location, operation: Operation) -> list[FormatEntry]:
     found, damage = [], None
     for entry in operation.registry.formats.values():
         try:
-            found += [entry] if entry.refines is None and claims(entry, place, operation) else []
+            is_asked = entry.refines is None and not entry.last_resort
+            found += [entry] if is_asked and claims(entry, place, operation) else []
         except Damaged as error:
             damage = error
     if damage is not None and not found:
@@ -111,6 +112,13 @@ def _may_be_claimed(start: Location, operation: Operation) -> bool:
         return bool(_claimants(start, operation))
     except Damaged:  # as the mere start of a file would be
         return True
+
+
+def last_resort(place: Location, operation: Operation) -> FormatEntry | None:
+    """The first format that takes what no other format does, and what is no run either."""
+    entries = (entry for entry in operation.registry.formats.values() if entry.last_resort)
+    found = next((entry for entry in entries if claims(entry, place, operation)), None)
+    return found if found is not None and identify(place, operation) is None else None
 
 
 def is_checkpoint(place: Location, operation: Operation) -> bool:

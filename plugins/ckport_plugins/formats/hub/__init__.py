@@ -90,9 +90,7 @@ class Hub(Format):
         """Write one file or the layout, as `prepare` has decided. Returns the file that commits the others."""
         plan = _plan(ckpt)
         directory = target if plan.weights else target.parent
-        for name, data in plan.new_files.items():
-            with (directory / name).create() as out:
-                out.write(data)
+        plan.create_files(directory)
         files = self._files(plan, target)
         if "" in files:
             return shards.write(ckpt, files[""], self.suffix, shard, self.write_file)

@@ -26,6 +26,11 @@ class Plan(dict[str, Data]):
     #: The companions to create, in the target or beside it.
     new_files: dict[str, Data]
 
+    def create_files(self, directory: Location) -> None:
+        for name, data in self.new_files.items():
+            with (directory / name).create() as out:
+                out.write(data)
+
 
 def prepare(
     ckpt: Checkpoint,
@@ -59,7 +64,7 @@ def prepare(
         if origin is not None:
             _take_along(plan, origin, contents)
         _plan_configs(plan, target, suffix, origin)
-        _plan_companions(plan, target, is_in_place=origin is not None and origin.directory == target)
+        plan_companions(plan, target, is_in_place=origin is not None and origin.directory == target)
     else:
         # Opening took only a quick look, and did not know the destination.
         if origin is not None and origin.is_whole and set(contents.weights) != set(origin.further_weights):
@@ -169,7 +174,7 @@ def _plan_configs(plan: Plan, target: Location, suffix: str, origin: Origin | No
             plan.new_files[name] = plan[name]
 
 
-def _plan_companions(plan: Plan, target: Location, *, is_in_place: bool) -> None:
+def plan_companions(plan: Plan, target: Location, *, is_in_place: bool) -> None:
     is_new = not target.exists()
     for name, data in plan.items():
         there = target / name

@@ -14,7 +14,7 @@ from .contents import TEXT, holds_weights, subdirectories, survey
 from .names import PIPELINE_INDEX, Name, shard_position, some_sorted, suffix_of, weights_among
 
 # Opening must stay cheap beside a tree of logs or data. A writer surveys the whole directory.
-_MOST_LOOKS = 24
+MOST_LOOKS = 24
 _COMPONENT = re.compile(r"[A-Za-z]\w*")
 _WITHOUT_WEIGHTS = re.compile(r"Scheduler|Tokenizer|Processor|Extractor|Guid")
 
@@ -95,13 +95,17 @@ def read_directory(directory: Location, readers: Mapping[str, shards.ReadFile], 
         read = partial(shards.read, read_file=readers[suffix_of(file)])
         place = directory / f"{prefix}{file}"
         models[prefix] = Model(file, shards.read_part(place, read) if prefix else read(place))
-    further = survey(directory, {prefix: model.file for prefix, model in models.items()}, most=_MOST_LOOKS).weights
-    texts = (name for name in names if TEXT.fullmatch(name) and (directory / name).is_file())
-    companions = Companions({name: (directory / name).data() for name in texts})
+    further = survey(directory, {prefix: model.file for prefix, model in models.items()}, most=MOST_LOOKS).weights
+    companions = Companions(text_files(directory, names))
     origin = companions.origin = Origin(directory, models, brings="everything", further_weights=further)
     origin.note_further_weights(further, loss=True)
     ckpt = _joined(origin) if origin.is_pipeline else models[""].ckpt
     return ckpt.with_metadata(companions=companions)
+
+
+def text_files(directory: Location, names: list[str]) -> dict[str, Data]:
+    texts = (name for name in names if TEXT.fullmatch(name) and (directory / name).is_file())
+    return {name: (directory / name).data() for name in texts}
 
 
 def default_file(candidates: Mapping[str, Name]) -> str | None:

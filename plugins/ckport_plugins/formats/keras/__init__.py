@@ -56,11 +56,15 @@ class Keras(Format):
         return ckpt.with_metadata(details={"groups": groups, "strings": string_shapes(ckpt)})
 
     def write(self, ckpt: Checkpoint, target: Location) -> None:
-        groups, record = ckpt.metadata.details["groups"], ckpt.metadata.record
-        root = {key: value for key, value in groups.get("", {}).items() if key != _RECORD}
-        groups = groups | {"": root if record is None else root | {_RECORD: record}}
-        with target.create() as out:
-            write_hdf5(with_string_arrays(ckpt, ckpt.metadata.details["strings"]), groups, out)
+        write_keras(ckpt, target)
+
+
+def write_keras(ckpt: Checkpoint, file: Location, instead_of: Location | None = None) -> None:
+    groups, record = ckpt.metadata.details["groups"], ckpt.metadata.record
+    root = {key: value for key, value in groups.get("", {}).items() if key != _RECORD}
+    groups = groups | {"": root if record is None else root | {_RECORD: record}}
+    with file.create(instead_of=instead_of) as out:
+        write_hdf5(with_string_arrays(ckpt, ckpt.metadata.details["strings"]), groups, out)
 
 
 def _saved_as(ckpt: Checkpoint | None) -> Saved | None:
