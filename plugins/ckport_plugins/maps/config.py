@@ -50,8 +50,7 @@ class FoundConfig:
             companions, source = each.metadata.companions, each.metadata.source
             if CONFIG in companions:
                 return cls(parse_config(companions[CONFIG], f"the {CONFIG} of {source}"), dict(companions))
-            directory = source and (source if source.is_dir() else source.parent)
-            if directory and _has_config(directory):
+            for directory in filter(_has_config, _homes(each)):
                 return cls._in(directory, CONFIG, context)
         return cls()
 
@@ -70,6 +69,15 @@ def _stated(ckpt: Checkpoint) -> Config:
     params = parse_config(metadata.companions[_PARAMS], _PARAMS) if _PARAMS in metadata.companions else {}
     # Llama 2 has a vocab_size of -1, which leaves the size to its tokenizer.
     return {**metadata.properties, **{key: value for key, value in params.items() if value != -1}}
+
+
+def _homes(ckpt: Checkpoint) -> list[Location]:
+    """Where its config may lie: in it, beside its file, or in the run that it is a step of."""
+    if (source := ckpt.metadata.source) is None:
+        return []
+    if not source.is_dir():
+        return [source.parent]
+    return [source] if ckpt.metadata.step is None else [source, source.parent]
 
 
 def _has_config(directory: Location) -> bool:

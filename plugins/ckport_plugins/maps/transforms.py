@@ -14,6 +14,7 @@ from .building import build
 from .config import FoundConfig
 from .fitting import Fit
 from .language import Map
+from .wrappers import with_unwrapping
 
 #: The naming on the left of every map that `port` uses.
 HUB = "hf"
@@ -35,13 +36,18 @@ def map_(
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
         found_config = FoundConfig.find(config, ckpt, context)
-        found = choosing.fits([rules.reversed() if reverse else rules], ckpt, given, found_config, context.like)
+
+        def fits(source: Checkpoint) -> list[Fit]:
+            return choosing.fits([rules.reversed() if reverse else rules], source, given, found_config, context.like)
+
+        found = fits(ckpt)
         if (fit := choosing.the_whole_one(found)) is None:
             error = choosing.refusal("the map does not fit", choosing.nearest(found))
             other_way = choosing.fits([rules if reverse else rules.reversed()], ckpt, given, found_config)
             if any(each.is_whole for each in other_way):
                 error.remedy = f"It fits the other way round: write reverse={str(not reverse).lower()}."
-            raise error
+                raise error
+            raise with_unwrapping(error, ckpt, lambda inner: any(each.is_whole for each in fits(inner)))
         result = build(fit, ckpt, context.like, ckpt.metadata.format)
         return result if config is None else _with_files(result, found_config.files)
 
@@ -97,19 +103,31 @@ class _Port:
 
     def applied(self, ckpt: Checkpoint) -> Checkpoint:
         template = self._context.like
-        backwards = [each.reversed() for each in self._entries]
-        last_template = template if self._naming == HUB else None
-        inward = choosing.fits(backwards, ckpt, self._inward_settings(), self._config, last_template)
+        inward = self._inward(ckpt)
         fit = choosing.the_whole_one(inward)
         if self._naming == HUB:
             if fit is None:
                 self._refuse_unless_in_hub(ckpt, inward)
-            return self._for_hub(ckpt if fit is None else build(fit, ckpt, template, _HUB_FORMAT), fit)
+            return self._for_hub(ckpt if fit is None else _unlabelled(build(fit, ckpt, template, _HUB_FORMAT)), fit)
         in_hub = ckpt if fit is None else build(fit, ckpt, None, _HUB_FORMAT)
         outward = choosing.fits(self._outward, in_hub, self._settings, self._config, template)
         if (last := choosing.the_whole_one(outward)) is None:
-            raise self._refusal(outward if fit is not None else [*outward, *inward])
-        return _with_files(build(last, in_hub, template, None), self._config.files)
+            if fit is not None:
+                raise self._refusal(outward)
+            raise with_unwrapping(self._refusal([*outward, *inward]), ckpt, self._is_known)
+        return _with_files(_unlabelled(build(last, in_hub, template, None)), self._config.files)
+
+    def _inward(self, ckpt: Checkpoint) -> list[Fit]:
+        backwards = [each.reversed() for each in self._entries]
+        template = self._context.like if self._naming == HUB else None
+        return choosing.fits(backwards, ckpt, self._inward_settings(), self._config, template)
+
+    def _is_known(self, ckpt: Checkpoint) -> bool:
+        return any(each.is_whole for each in self._inward(ckpt)) or self._is_in_hub(ckpt)
+
+    def _is_in_hub(self, ckpt: Checkpoint) -> bool:
+        maps = self._outward or self._entries
+        return any(each.is_whole for each in choosing.fits(maps, ckpt, self._settings, self._config))
 
     def _inward_settings(self) -> dict[str, Any]:
         """What the result's map defines is meant for that map, as when a scanned model becomes an unscanned one."""
@@ -117,9 +135,8 @@ class _Port:
         return {name: value for name, value in self._settings.items() if name not in theirs}
 
     def _refuse_unless_in_hub(self, ckpt: Checkpoint, inward: list[Fit]) -> None:
-        outward = choosing.fits(self._entries, ckpt, self._settings, self._config)
-        if not any(each.is_whole for each in outward):
-            raise self._refusal(inward)
+        if not self._is_in_hub(ckpt):
+            raise with_unwrapping(self._refusal(inward), ckpt, self._is_known)
         note("The source has Hugging Face's names already.")
 
     def _refusal(self, found: list[Fit]) -> Error:
@@ -147,6 +164,13 @@ class _Port:
         entries = [entry for each, entry in self._entries.items() if fit and each.file == fit.values.map.file]
         known = [each for entry in entries for each in entry.architectures]
         return self._architecture or (known[0] if len(known) == 1 else None)
+
+
+def _unlabelled(ckpt: Checkpoint) -> Checkpoint:
+    """safetensors' attribute `format` names the library whose names and layouts the source had."""
+    return ckpt.with_metadata(
+        attributes={key: text for key, text in ckpt.metadata.attributes.items() if key != "format"}
+    )
 
 
 def _with_files(ckpt: Checkpoint, files: dict[str, Data]) -> Checkpoint:
