@@ -31,6 +31,9 @@ def from_torch(tensor):
     name = str(tensor.dtype).removeprefix("torch.")
     raw = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach()).reshape(-1)
     raw = raw.view(torch.uint8).numpy() if raw.numel() else np.zeros(0, "u1")
+    if name == "float4_e2m1fn_x2":
+        *rows, width = tensor.shape
+        return np.stack([raw & 15, raw >> 4], axis=-1).view(ml_dtypes.float4_e2m1fn).reshape(*rows, 2 * width)
     return raw.view(getattr(ml_dtypes, name, name)).reshape(tuple(tensor.shape))
 
 

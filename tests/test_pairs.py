@@ -51,6 +51,7 @@ def test_the_targets_library_finds_the_same_bits(sources, tmp_path, source, targ
 @given(data=st.data())
 def test_the_library_loads_any_tree(tmp_path, name, data):
     ckpt = data.draw(checkpoints(ckport.Registry().formats[name].plugin.holds))
+    assume(len({tuple(map(str, path)) for path in ckpt}) == len(ckpt))  # the judge cannot tell the key 0 from "0"
     if name == "safetensors":  # the format has this dtype, but the library's torch loader does not
         assume(all(tensor.dtype != "float8_e8m0fnu" for tensor in ckpt.tensors.values()))
     out = Path(tempfile.mkdtemp(dir=tmp_path)) / f"out{judges.SUFFIXES[name]}"

@@ -28,6 +28,8 @@ def tensors(draw: st.DrawFn, dtypes: Iterable[str] = _DTYPES, *, zero_size: bool
     """Small tensors of any bits, NaNs included: 0-d ones, zero-size ones, and non-contiguous views."""
     dtype = draw(st.sampled_from(sorted(dtypes)))
     shape = draw(st.lists(st.integers(0 if zero_size else 1, 3), max_size=3))
+    if dtype.startswith("float4"):  # files hold it in pairs along the last axis, which may be transposed below
+        shape = [2 * length for length in shape or [1]]
     size = math.prod(shape) * known.itemsize(dtype)
     content = draw(st.binary(min_size=size, max_size=size))
     for prefixes, mask in (("bool", 1), (("int2", "uint2"), 3), (("int4", "uint4", "float4"), 15), ("float6", 63)):
