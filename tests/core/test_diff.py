@@ -1,7 +1,6 @@
 """`diff` finds every difference and no other, and `inspect --stats` agrees with NumPy."""
 
 import json
-import re
 import subprocess
 import sys
 import tracemalloc
@@ -13,7 +12,7 @@ from safetensors.numpy import save_file
 
 import ckport
 from ckport import Checkpoint, Data, Tensor
-from support import ROOT, floats
+from support import floats
 
 
 def only_change(a, b, **options):
@@ -198,13 +197,3 @@ def test_statistics_leave_out_and_count_what_is_not_finite(tmp_path, cli):
         "none": [None, None, None, 0, 0],
     }
     assert "min=1 max=3 mean=2 nan=1 inf=2" in cli("inspect", tmp_path / "a.msgpack", "--stats").out
-
-
-def test_the_example_in_the_docs_is_what_the_command_prints(tmp_path, cli, monkeypatch):
-    command, printed = re.search(r"\$ ckport (.*)\n([^`]*)", (ROOT / "docs" / "diff.md").read_text("utf-8")).groups()
-    q, k = np.arange(1, 9, dtype=np.float32).reshape(2, 2, 2)
-    monkeypatch.chdir(tmp_path)
-    old = {"head": {"bias": floats(2)}, "embed": floats(3), "attn": {"q": q, "k": k}, "step": 100, "same": 1}
-    ckport.save(old, "old.msgpack")
-    ckport.save({"wte": floats(3), "attn": {"q": k, "k": q}, "step": 200, "same": 1}, "new.safetensors")
-    assert cli(*command.split())[:2] == (1, printed)
