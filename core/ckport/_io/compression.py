@@ -108,7 +108,11 @@ def _zlib(data: Data) -> Iterator[bytes]:
         while chunk:
             if inflater.eof:
                 inflater = zlib_ng.decompressobj()
-            yield inflater.decompress(chunk, CHUNK)
+            try:
+                inflated = inflater.decompress(chunk, CHUNK)
+            except zlib_ng.error as error:  # type: ignore[misc]  # its stub is no exception
+                raise Damaged(f"its zlib stream is broken ({error})") from error
+            yield inflated
             chunk = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
     if not inflater.eof:  # its checksum comes last, so no output can still be pending
         raise Damaged("its zlib stream is cut short")

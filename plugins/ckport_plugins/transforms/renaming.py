@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 
 from ckport import Checkpoint, Error, Location, Path, Transform, parse_path, path_text, quote_path
@@ -121,10 +120,13 @@ def _read(file: Location) -> Iterator[_Rule]:
 
 def _text(file: Location) -> str:
     data = file.data()
-    if data.size <= _LARGEST:
-        with suppress(UnicodeDecodeError):
-            return decode_text_file(data.read())
-    raise Error(f"{file} is not a text file of rules", remedy="Save it as UTF-8.")
+    if data.size > _LARGEST:
+        raise Error(f"{file} is too large for a text file of rules", remedy="Name a file with a rule on each line.")
+    try:
+        return decode_text_file(data.read())
+    except Error as error:
+        error.at(file, "read")
+        raise
 
 
 def _unquoted(word: str) -> str:

@@ -141,11 +141,7 @@ def with_slashes(path: str) -> str:
 
 def decode(content: bytes) -> str:
     """Text as any editor saves it: UTF-8 or UTF-16, with or without a mark, and with any line ends."""
-    try:
-        return re.sub(r"\r+\n?", "\n", decode_text_file(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise Error(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
+    return re.sub(r"\r+\n?", "\n", decode_text_file(content))
 
 
 def _parse(path: str) -> dict[str, Any]:

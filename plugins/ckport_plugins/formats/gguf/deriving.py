@@ -58,8 +58,8 @@ def derive_tokenizer(ckpt: Checkpoint, vocabulary_size: int) -> Json:
         check_limit("header", file.size, f"bytes in {_TEMPLATE}")
         try:
             template = decode_text_file(file.read())
-        except UnicodeDecodeError:
-            raise Error(f"{_TEMPLATE} is not UTF-8") from None
+        except Error as error:
+            raise Error(f"in {_TEMPLATE}, {error.cause}") from None
     for each in template if isinstance(template, list) else [{"name": "default", "template": template}]:
         match each:
             case {"name": str(name), "template": str(text)}:
