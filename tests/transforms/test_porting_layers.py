@@ -68,7 +68,7 @@ def test_multihead_attention(port, options, api):
 
 
 def test_without_a_template_attention_is_left_and_that_is_said(port):
-    with pytest.warns(ckport.Note, match="the number of heads is known only from like"):
+    with pytest.warns(ckport.Note, match="only a template .* gives the number of heads"):
         assert "in_proj_weight" in port(tnn.MultiheadAttention(4, 2).state_dict(), "torch-to-flax linear=**")["params"]
 
 
@@ -85,12 +85,17 @@ def assert_torch_computes_the_same_again(port, ported, theirs, like):
     "kind, cell",
     [(tnn.LSTM, nn.LSTMCell), (tnn.LSTM, nn.OptimizedLSTMCell), (tnn.GRU, nn.GRUCell), (tnn.RNN, nn.SimpleCell)],
 )
-def test_a_recurrent_layer_in_linen_with_a_template_or_without(port, kind, cell):
+def test_a_recurrent_layer_in_linen(port, kind, cell):
     theirs, ours = randomised(kind(4, 4, batch_first=True)), nn.RNN(cell(4))
-    for like in (jax.eval_shape(ours.init, KEY, X), None):
-        ported = port(theirs.state_dict(), "torch-to-flax", like=like)
-        close(ours.apply(ported, X), run(theirs, X))
-        assert_torch_computes_the_same_again(port, ported, theirs, like and theirs.state_dict())
+    ported = port(theirs.state_dict(), "torch-to-flax", like=jax.eval_shape(ours.init, KEY, X))
+    close(ours.apply(ported, X), run(theirs, X))
+    assert_torch_computes_the_same_again(port, ported, theirs, theirs.state_dict())
+
+
+def test_without_a_template_a_recurrent_layer_stays_as_it_is(port):
+    state = tnn.LSTM(4, 6, proj_size=2).state_dict()
+    with pytest.warns(ckport.Note, match="Left 'weight_hh_l0' as torch has it: only a template"):
+        assert all_bits(port(state, "torch-to-flax")["params"]) == all_bits(state)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +141,6 @@ class Compact(nn.Module):
 def test_layers_and_directions_find_their_cells(port, theirs, ours):
     state = {f"lstm.{name}": tensor for name, tensor in randomised(theirs).state_dict().items()}
     close(ours.apply(port(state, "torch-to-flax", like=jax.eval_shape(ours.init, KEY, X)), X), run(theirs, X))
-    assert port(port(state, "torch-to-flax"), "flax-to-torch").keys() >= state.keys()
 
 
 def test_it_is_said_where_only_linens_numbers_order_the_layers(port):
@@ -145,8 +149,9 @@ def test_it_is_said_where_only_linens_numbers_order_the_layers(port):
 
 
 def test_a_projection_is_refused(port):
+    like = jax.eval_shape(nn.RNN(nn.LSTMCell(6)).init, KEY, X)
     with pytest.raises(ckport.Error, match="'weight_hr_l0' is an LSTM's projection"):
-        port(tnn.LSTM(4, 6, proj_size=2).state_dict(), "torch-to-flax")
+        port(tnn.LSTM(4, 6, proj_size=2).state_dict(), "torch-to-flax", like=like)
 
 
 class Block(nn.Module):
@@ -190,6 +195,32 @@ def test_a_chain_that_stacks_the_layers_itself_still_works(port):
     state = {f"layers.{n}.weight": weights[n] for n in range(2)}
     ported = port(state, "torch-to-flax linear=layers.*", "stack-layers layers/{} layers", like=like)
     assert bits(ported["layers"]["kernel"]) == bits(weights.transpose(0, 2, 1))
+
+
+def test_a_chain_that_stacks_may_edit_single_layers_and_move_the_axis(port):
+    weights, like = floats(2, 3, 4), {"layers": {"kernel": floats(4, 2, 3)}}
+    state = {"layers.0.weight": weights[0], "layers.1.weight": weights[1].astype("f8")}
+    chain = ["cast float32 layers/1/kernel", "stack-layers layers/{} layers", "transpose 1,0,2"]
+    ported = port(state, "torch-to-flax linear=layers.*", *chain, like=like)
+    assert bits(ported["layers"]["kernel"]) == bits(weights.transpose(2, 0, 1))
+
+
+def test_a_function_that_follows_is_given_the_single_layers(port):
+    def stack(ckpt):
+        kernels = [ckpt[f"layers/{n}/kernel"].numpy() for n in range(2)]
+        return ckport.Checkpoint.from_tree({"layers": {"kernel": ckport.Tensor.from_array(np.stack(kernels))}})
+
+    weights, like = floats(2, 3, 4), {"layers": {"kernel": floats(2, 4, 3)}}
+    ported = port({f"layers.{n}.weight": weights[n] for n in range(2)}, "torch-to-flax linear=**", stack, like=like)
+    assert bits(ported["layers"]["kernel"]) == bits(weights.transpose(0, 2, 1))
+
+
+def test_a_chain_may_split_attention_itself(port):
+    fused, like = floats(12, 4), {"attn": {name: {"kernel": floats(4, 4)} for name in ("q", "k", "v", "o")}}
+    state = {"attn.in_proj_weight": fused, "attn.o.weight": floats(4, 4)}
+    chain = ["transpose 1,0 attn/in_proj_weight", "chunk in_proj_weight q/kernel,k/kernel,v/kernel axis=1"]
+    ported = port(state, "torch-to-flax linear=attn.o", *chain, like=like)
+    assert bits(ported["attn"]["k"]["kernel"]) == bits(fused[4:8].T)
 
 
 def test_experts_are_stacked_within_layers(port):

@@ -49,6 +49,11 @@ class Context:
     def like(self, template: Checkpoint | None) -> None:
         self._operation.like = template
 
+    @property
+    def following(self) -> tuple[str | None, ...]:
+        """The names of the transforms that come after this one in the chain. A function has None."""
+        return self._operation.following
+
     def open(self, place: Place, *, format: str | None = None, step: Choice = None) -> Checkpoint:
         """Open another checkpoint. It counts as an input of the conversion, and is closed with it."""
         return open_input(self._operation, place, format, step)

@@ -38,6 +38,7 @@ class Operation:
     opened: list[Opened] = field(default_factory=list)  # the source's checkpoint first
     files: list[Location] = field(default_factory=list)  # that specs name
     like: Checkpoint | None = None
+    following: tuple[str | None, ...] = ()  # the names of the transforms that are still to be applied
 
     def locate(self, place: Place, *, is_input: bool = True) -> Location:
         """The place, to be reached through this operation. An input may borrow the source's storage options."""

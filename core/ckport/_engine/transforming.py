@@ -66,10 +66,12 @@ def _values(entry: Entry, given: dict[str, list[str]], makers: Makers) -> dict[s
 
 
 def apply(ckpt: Checkpoint, transforms: Iterable[str | Transform], subject: object, operation: Operation) -> Checkpoint:
-    for transform in as_list(transforms):
+    chain = as_list(transforms)
+    names = [split_spec(each)[0] if isinstance(each, str) else None for each in chain]
+    for position, transform in enumerate(chain):
+        operation.following = tuple(names[position + 1 :])
         if isinstance(transform, str):
-            label, name = transform, split_spec(transform)[0] or ""
-            plugin = f"the transform {operation.registry.transforms.get(name)}"
+            label, plugin = transform, f"the transform {operation.registry.transforms.get(names[position] or '')}"
         else:
             label, plugin = getattr(transform, "__name__", type(transform).__name__), "it"
         with explaining(f"apply '{label}' to", subject, plugin=plugin):

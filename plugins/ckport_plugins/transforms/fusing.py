@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate, pairwise
 
-from ckport import Checkpoint, Context, Error, Leaf, Path, Pattern, Tensor, Transform, note, quote_path
+from ckport import Checkpoint, Error, Leaf, Path, Pattern, Tensor, Transform, quote_path
 
 from ..messages import at_path
 from .common import checked_axis, member, stacked
@@ -68,7 +68,7 @@ def concat(parts: tuple[str, ...], name: str, *patterns: Pattern, axis: int, opt
 
 
 def stack_layers(
-    layer: str, name: str, *patterns: Pattern, axis: int = 0, start: int = 0, optional: bool = False, context: Context
+    layer: str, name: str, *patterns: Pattern, axis: int = 0, start: int = 0, optional: bool = False
 ) -> Transform:
     """Stack the layers called LAYER, in which {} stands for the number, in numeric order under NAME.
 
@@ -83,17 +83,7 @@ def stack_layers(
             raise Error(f"the layers differ: one has {tensors[0]} and another {other}.")
         return stacked(tensors, axis)
 
-    def is_done(ckpt: Checkpoint) -> bool:
-        """As after torch-to-flax, which stacks what its template stacks."""
-        if context.like is None or find(ckpt, [layer], (), optional=True):
-            return False
-        stacks = find(ckpt, [name], (), optional=True)
-        return bool(stacks) and all(hit.path in context.like for hit in stacks)
-
     def apply(ckpt: Checkpoint) -> Checkpoint:
-        if is_done(ckpt):
-            note(f"stack-layers had nothing to do: '{name}' is already stacked as the template has it.")
-            return ckpt
         hits = find(ckpt, [layer], patterns, optional)
         stacks: dict[str, set[str]] = {}  # an encoder and a decoder may differ in depth
         for hit in hits:

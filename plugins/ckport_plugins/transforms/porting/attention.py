@@ -25,7 +25,7 @@ def attention(torch: Model, flax: Model | None) -> Fusions:
     if flax is None:
         if found:
             names = listed([torch.paths[name] for name in found], 1)
-            note(f"Left {names} as torch has it: the number of heads is known only from {argument('like')}.")
+            note(f"Left {names} as torch has it: only a template ({argument('like')}) gives the number of heads.")
         return {}
     layers = {name[-2] for name in flax.tensors if name[1:]}
     spelling = next((each for each in _SPELLINGS if layers.issuperset(each)), None)

@@ -9,8 +9,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ckport import Error, note, quote_path
+from ckport import Error, argument, note, quote_path
 
+from ...messages import listed
 from ...tensors import zeros
 from .fused import Fusions, Part
 from .names import Model, Name, pair
@@ -63,9 +64,13 @@ class _TorchCell:
 
 def recurrent(torch: Model, flax: Model | None) -> Fusions:
     """What torch's cells become. One that the Flax model has under another name is still laid out as Flax's are."""
-    if flax and any(name[-1].startswith("weight_hh") for name in flax.tensors):
+    if flax is None:
+        if found := [torch.paths[name] for name in torch.tensors if name[-1].startswith("weight_hh")]:
+            note(f"Left {listed(found, 1)} as torch has it: only a template ({argument('like')}) names Flax's cell.")
+        return {}
+    if any(name[-1].startswith("weight_hh") for name in flax.tensors):
         return {}  # a model that keeps torch's own parameters
-    ours, theirs = list(_torch_cells(torch)), list(_flax_cells(flax)) if flax else []
+    ours, theirs = list(_torch_cells(torch)), list(_flax_cells(flax))
     pairs = _paired(ours, theirs)
     for own, other in pairs.items():
         if own.layer == 1 and any(re.fullmatch(r"[A-Z]\w*_\d+", part) for part in other.module):
@@ -88,19 +93,6 @@ def with_biases(torch: Model, fusions: Fusions) -> Model:
         tensors[name] = zeros(tensors[weight].dtype, tensors[weight].shape[:1])
         paths[name] = paths[weight]
     return Model(tensors, paths)
-
-
-def recurrent_in_torch(flax: Model) -> Fusions:
-    """Without a torch template: what Flax's cells become. This undoes `_flax_module`."""
-    fusions: dict[Name, list[Part | None]] = {}
-    for cell in _flax_cells(flax):
-        module, layer = cell.module, None
-        if module[-1:] == ("cell",):
-            module, layer = cell.owner, 0
-            if module[-2:-1] == ("layers",) and module[-1].isdecimal():
-                module, layer = module[:-2], int(module[-1])
-        fusions |= _fusions(_TorchCell(module, layer, layer is not None and cell.is_backward, cell.gates), cell)
-    return fusions
 
 
 def _flax_module(cell: _TorchCell, cells: list[_TorchCell]) -> Name:

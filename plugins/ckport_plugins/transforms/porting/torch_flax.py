@@ -23,7 +23,7 @@ from .names import (
     require_model,
     torch_names,
 )
-from .recurrent import recurrent, recurrent_in_torch, with_biases
+from .recurrent import recurrent, with_biases
 from .stacks import find_stacks, restack, unstack
 
 _WEIGHTS = ("kernel", "embedding", "scale")
@@ -51,14 +51,16 @@ def torch_to_flax(
     option names it. conv1d= is GPT-2's Conv1D; conv= covers Conv1d to Conv3d; transpose_kernel= is a ConvTranspose
     that has that flag in Flax. Flax has no num_batches_tracked, so it is dropped unless counters=keep.
 
-    MultiheadAttention, LSTM, GRU and RNN become Flax's dense layers. Layers that the template stacks are stacked;
-    layer_axis= says along which axis, where the shapes do not.
+    With a template, MultiheadAttention, LSTM, GRU and RNN become Flax's dense layers, and layers are stacked as it
+    has them; layer_axis= says along which axis, where the shapes do not.
 
     Example: -t 'torch-to-flax conv=** conv_transpose=decoder.up*' --like init.msgpack
     """
     options = {"linear": linear, "conv1d": conv1d, "embedding": embedding, "norm": norm}
     options |= {"conv": conv, "conv_transpose": conv_transpose, "transpose_kernel": transpose_kernel}
     like = context.like
+    splits_later, stacks_later = _may_follow(context, "chunk"), _may_follow(context, "stack-layers")
+    sums_later = _may_follow(context)
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
         names = torch_names(ckpt)
@@ -66,10 +68,12 @@ def torch_to_flax(
         collections = like is None or has_collections(like)
         template = None if like is None else Model.of(like, flax_names(like, collections=collections))
         ours = Model.of(ckpt, names)
-        fusions = {**attention(ours, template), **recurrent(ours, template)}
+        heads = {} if splits_later else attention(ours, template)
+        cells = {} if sums_later else recurrent(ours, template)
+        fusions = {**heads, **cells}
         ours, dense = split(with_biases(ours, fusions), fusions), dense_layers(fusions)
         theirs = template or Model({}, {})
-        stacks = find_stacks(ours, theirs, _pair, layer_axis)
+        stacks = [] if stacks_later else find_stacks(ours, theirs, _pair, layer_axis)
         unstacked = unstack(theirs, stacks).tensors
         pairs = _pair(ours.tensors, unstacked)
         wanted = {name: unstacked[other].shape for name, other in pairs.items()}
@@ -129,6 +133,8 @@ def flax_to_torch(
     options = {"linear": linear, "conv1d": conv1d, "embedding": embedding, "norm": norm}
     options |= {"conv": conv, "conv_transpose": conv_transpose, "transpose_kernel": transpose_kernel}
     like = context.like
+    fuses_later, unstacks_later = _may_follow(context, "concat"), _may_follow(context, "unstack-layers")
+    sums_later = _may_follow(context)
 
     def apply(ckpt: Checkpoint) -> Checkpoint:
         names = flax_names(ckpt, collections=has_collections(ckpt))
@@ -136,13 +142,15 @@ def flax_to_torch(
         ours = Model.of(ckpt, names)
         if like is None:
             template = theirs = Model({}, {})
-            ours, fusions = merge_heads(ours)
-            fusions = {**fusions, **recurrent_in_torch(ours)}
+            ours, fusions = (ours, {}) if fuses_later else merge_heads(ours)
         else:
             template = Model.of(like, torch_names(like))
-            fusions = {**attention(template, ours), **recurrent(template, ours)}
+            heads = {} if fuses_later else attention(template, ours)
+            cells = {} if sums_later else recurrent(template, ours)
+            fusions = {**heads, **cells}
             theirs = split(with_biases(template, fusions), fusions, is_template=True)
-        ours, dense = unstack(ours, find_stacks(theirs, ours, _pair, layer_axis)), dense_layers(fusions)
+        stacks = [] if unstacks_later else find_stacks(theirs, ours, _pair, layer_axis)
+        ours, dense = unstack(ours, stacks), dense_layers(fusions)
         pairs = {own: other for other, own in _pair(theirs.tensors, ours.tensors).items()}
         wanted = {name: theirs.tensors[other].shape for name, other in pairs.items()}
         renamed = {name: pairs.get(name) or _as_in_torch(name, ours.tensors) for name in ours.tensors}
@@ -169,6 +177,12 @@ def flax_to_torch(
         return assemble(ckpt, [*placed, *(_only_in_torch(dict(placed), template.paths, like) if like else ())], like)
 
     return apply
+
+
+def _may_follow(context: Context, *names: str) -> bool:
+    """Whether the chain goes on with one of these transforms, or with one that may do anything."""
+    entries = (context.registry.transforms.get(each or "") for each in context.following)
+    return any(entry is None or not entry.is_built_in or entry.name in names for entry in entries)
 
 
 def _as_in_torch(name: Name, names: Container[Name]) -> Name:
