@@ -15,7 +15,7 @@ import ckport
 from ckport import Checkpoint, Error
 from ckport._ir.display import abridged
 from hub_models import assert_loads_as, tiny_llama
-from support import filled, floats
+from support import CORPUS, filled, floats
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -104,6 +104,12 @@ def test_a_directory_takes_the_sources_format(destination):
     ckport.convert("hf", destination, dst_format="shard=10KB")
     assert Path(destination, "model.safetensors.index.json").exists()
     assert_loads_as(destination, model)
+
+
+def test_a_directory_takes_safetensors_from_a_format_that_is_only_read():
+    ranks = CORPUS / "ranks/zero3/checkpoint"
+    assert ckport.convert(ranks, "new/").format == "safetensors"
+    assert not ckport.diff(ranks, "new/model.safetensors")
 
 
 def test_a_name_that_may_be_a_files_still_needs_a_format():

@@ -64,7 +64,8 @@ def _for_directory(
     """The format of the steps that a directory has, or else the source's. None if the destination may be a file."""
     formats, source = operation.registry.formats, ckpt.metadata.source
     own = formats.get(ckpt.metadata.format or "")
-    if own is not None and not own.writes:
+    is_read_only = own is not None and not own.writes
+    if is_read_only:
         own = None
     if not is_run and not destination.wants_directory:
         # As with cp -r, a new name for a directory is a directory, unless it looks like a file's.
@@ -74,7 +75,8 @@ def _for_directory(
         used = _format_of_steps(destination, operation)
         if used is not None and used.writes and (is_run or not sniffing.is_checkpoint(destination, operation)):
             return own if own is not None and own.refines == used.name else used
-    if operation.source is None and ckpt.metadata.format is None:  # a live tree
+    is_live_tree = operation.source is None and ckpt.metadata.format is None
+    if is_live_tree or is_read_only:
         return next((entry for entry in formats.values() if _holds_any_tree(entry, operation)), None)
     return own
 
