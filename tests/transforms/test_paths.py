@@ -109,7 +109,7 @@ def test_rules_apply_in_order_however_the_file_was_saved(tmp_path, saved):
         (b"a b\n\n( x\n", ["line 3 of", "not a regular expression"]),
         (b"a b\ntypo x\n", ["line 2 of", "no path matches 'typo'", "'b'"]),
         (b"# nothing\n", ["has no rules"]),
-        (b"\xff\x00\x93", ["not a text file"]),
+        (b"\xff\x00\x93", ["rules.txt", "line 1 is not UTF-8"]),
     ],
 )
 def test_a_bad_rule_is_named_by_its_line(tmp_path, saved, message):
