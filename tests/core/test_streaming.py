@@ -1,10 +1,12 @@
 """What makes ckport fast and small, asserted without a clock: bytes read, modules imported and peak memory."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ import ckport
 from ckport import Data, Tensor
 from ckport._io import local
 from judges import SUFFIXES
+from support import CORPUS
 
 FORMATS = [name for name in SUFFIXES if name != "trax"]
 # /proc has this process's own peak, where getrusage would start from that of its parent.
@@ -58,6 +61,29 @@ def test_a_copy_in_and_out_is_small_and_imports_nothing_heavy(tmp_path, name):
     ):
         peak, modules = measured(*words)
         assert peak < 64e6 and not modules & HEAVY, words
+
+
+def test_a_file_that_is_what_its_suffix_says_imports_few_other_formats(tmp_path):
+    code = "import sys, ckport; ckport.open(sys.argv[1]); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code, sparse(tmp_path / "a.safetensors", 2)], text=True)
+    formats = {name.removeprefix("ckport_plugins.formats.") for name in modules.split()}
+    assert "safetensors" in formats and not formats & {"torch", "orbax", "keras", "tensorflow", "gguf"}
+
+
+def test_every_file_that_a_format_locates_has_a_name_that_it_registered():
+    """Otherwise the format would not be asked about that file."""
+    formats = ckport.Registry().formats.values()
+    entries = [each for each in formats if each.refines is None and hasattr(each.plugin, "locate")]
+    located = set()
+    for file in filter(Path.is_file, CORPUS.rglob("*")):
+        place, has_rivals = ckport.Location(file), any(each.has_suffix(file.name) for each in formats)
+        for entry in entries:
+            with contextlib.suppress(ckport.Error):
+                whole = entry.plugin.locate(place)
+                if whole is not None and (whole != place or has_rivals):
+                    assert entry.has_part(file.name) or entry.has_suffix(file.name), (entry.name, file)
+                    located.add(entry.name)
+    assert located >= {"orbax", "torch-ranks", "deepspeed", "torch-dcp", "tensorflow"}
 
 
 @on_linux

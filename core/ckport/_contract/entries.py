@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 from importlib import import_module, util
 from typing import Any, TypeVar
@@ -91,6 +92,9 @@ class FormatEntry(Entry):
 
     def has_suffix(self, name: str) -> bool:
         return name.lower().endswith(tuple(self.suffixes))
+
+    def has_part(self, name: str) -> bool:
+        return any(fnmatchcase(name, glob) for glob in self.parts)
 
 
 @dataclass(kw_only=True, eq=False)

@@ -6,6 +6,12 @@ import ckport
 
 from . import pickled_types
 
+_ORBAX_PARTS = [
+    *("_*", "checkpoint", "metadata", "orbax.checkpoint", "commit_success.txt", "ckport.json"),
+    *("*ocdbt*", "process_*", "?" * 32),  # OCDBT's data files have 32 hexadecimal digits for a name
+    *(".zarray", "zarr.json", "c", "c.*", "[0-9]*"),
+]
+
 
 @ckport.hookimpl
 def ckport_register(registry: ckport.Registry) -> None:
@@ -19,12 +25,13 @@ def ckport_register(registry: ckport.Registry) -> None:
     add("npy", "npy:Npy", "one NumPy array", suffixes=[".npy"], magic=b"\x93NUMPY")
     add("flax", "flax:Flax", "Flax's msgpack", suffixes=[".msgpack"], step_name="checkpoint_{}",
         parts=["*_gda", ".zarray", "zarr.json", "[0-9]*", "*-of-*"])  # fmt: skip
-    add("orbax", "orbax:Orbax", "Orbax directories of every version", suffixes=[".orbax"], parts=["*"], step_name="{}")
+    add("orbax", "orbax:Orbax", "Orbax directories of every version", suffixes=[".orbax"], parts=_ORBAX_PARTS,
+        step_name="{}")  # fmt: skip
     add("apax", "apax:Apax", "apax model directories", refines="orbax", parts=["config.yaml"])
     add("torch", "torch:Torch", "torch.save files of every version, scripts, packages and .pt2",
         suffixes=[".pt", ".pth", ".bin"], parts=[*sharded, "data.pkl"])  # fmt: skip
     add("torch-dcp", "torch_dcp:TorchDcp", "torch.distributed.checkpoint directories",
-        parts=[".metadata", "__*.metadata", "*.distcp"])  # fmt: skip
+        parts=[".metadata", "__*.metadata", "*.distcp", "shard-*"])  # fmt: skip
     add("alf", "alf:Alf", "ALF runs, with optimizer and replay buffer", refines="torch", parts=["ckpt-*"])
     pickles = [".pkl", ".pkl.gz", ".pkl.bz2", ".pkl.xz", ".pkl.zst", ".pickle"]
     add("pickle", "pickle:Pickle", "plain and compressed pickles and joblib files, never run",
@@ -42,8 +49,9 @@ def ckport_register(registry: ckport.Registry) -> None:
         add("equinox", "equinox:Equinox", "the leaves of Equinox models", suffixes=[".eqx"], magic=[b"\x93NUMPY", b"{"])
         add("t5x", "t5x:T5x", "T5X checkpoints", refines="orbax", step_name="checkpoint_{}")
         add("torch-ranks", "ranks.torch_ranks:TorchRanks", "a torch file for each rank: FSDP, Meta and Megatron",
-            parts=["*rank*"], writes=False)  # fmt: skip
-        add("deepspeed", "ranks.deepspeed:DeepSpeed", "DeepSpeed's ZeRO, as the fp32 state dict", writes=False)
+            parts=["*rank*", "*.pt", "*.pth", "*.bin"], writes=False)  # fmt: skip
+        add("deepspeed", "ranks.deepspeed:DeepSpeed", "DeepSpeed's ZeRO, as the fp32 state dict",
+            parts=["*_states.pt"], writes=False)  # fmt: skip
         add("gguf", "gguf:Gguf", "GGUF files of llama.cpp, quantized or not", suffixes=[".gguf"], parts=["*-of-*.gguf"])
         add("onnx", "onnx:Onnx", "the weights of ONNX models", suffixes=[".onnx"], parts=["*.onnx?data"],
             magic=b"\x08", writes=False)  # fmt: skip

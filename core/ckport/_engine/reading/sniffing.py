@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import TypeVar
 
@@ -56,7 +55,7 @@ def whole_of(place: Location, entries: Iterable[FormatEntry], operation: Operati
     absent = not place.exists()
     if not absent and place.store.lists_all and place.is_dir():
         place.names()  # which answers for all the files that formats will look for in it
-    entries = [e for e in entries if e.parts and (absent or any(fnmatchcase(place.name, glob) for glob in e.parts))]
+    entries = [e for e in entries if e.parts and (absent or e.has_part(place.name))]
     for candidate in loadable(entries, operation):
         if isinstance(found := try_format(candidate, place, candidate.locate), Location):
             return found
@@ -87,16 +86,26 @@ def identify(place: Location, operation: Operation) -> tuple[FormatEntry, Locati
 
 def _claimants(place: Location, operation: Operation) -> list[FormatEntry]:
     """A format that finds damage where another finds its own file is overruled."""
-    found, damage = [], None
-    for entry in operation.registry.formats.values():
+    entries = [each for each in operation.registry.formats.values() if each.refines is None and not each.last_resort]
+    unlikely = [each for each in entries if _loses_a_tie(each, place.name)]
+    found: list[FormatEntry] = []
+    damage = None
+    for entry in sorted(entries, key=unlikely.__contains__):
+        if entry in unlikely and any(each.is_built_in and each.has_suffix(place.name) for each in found):
+            break  # importing the rest would be most of a short command's time
         try:
-            is_asked = entry.refines is None and not entry.last_resort
-            found += [entry] if is_asked and claims(entry, place, operation) else []
+            found += [entry] if claims(entry, place, operation) else []
         except Damaged as error:
             damage = error
     if damage is not None and not found:
         raise damage
-    return without_yielding(found)
+    return without_yielding(sorted(found, key=entries.index))
+
+
+def _loses_a_tie(entry: FormatEntry, name: str) -> bool:
+    """Whether a built-in format has said what its files are called, and this name is none of them."""
+    has_names = bool(entry.suffixes or entry.parts)
+    return entry.is_built_in and has_names and not entry.has_suffix(name) and not entry.has_part(name.lower())
 
 
 def _of_the_whole(claimants: list[FormatEntry], place: Location, operation: Operation) -> list[FormatEntry]:
