@@ -136,6 +136,12 @@ def test_the_shards_that_a_glob_matches_are_one_source(archive):
     assert archive.migrate() == {"new/bert.npz": "converted"}
 
 
+def test_a_match_inside_an_orbax_directory_names_its_result(archive):
+    archive.save("runs/a", 0, to="orbax")
+    archive.write(migration("runs/**/_METADATA", "new/{relpath}.npz"))
+    assert archive.migrate() == {"new/a/_METADATA.npz": "converted"}
+
+
 def test_a_migration_overrides_the_defaults(archive):
     defaults = "[defaults]\ntransforms = ['cast float16']\nto = 'npz'\n"
     archive.write(defaults + migration("old/a.npz", "half") + migration("old/a.npz", "full", "transforms = []"))

@@ -59,7 +59,8 @@ class _Planner:
         suffixes = {suffix for each in formats for suffix in each.suffixes}
         suffixes.update(suffix for each in project.registry.archives.values() for suffix in each.suffixes)
         self._suffixes = sorted(suffixes, key=len, reverse=True)
-        self._parts = {glob for each in formats for glob in each.parts} - {"*"}
+        # A match on one of Orbax's inner files keeps its own name, which destinations and locks were made from.
+        self._parts = {glob for each in formats if each.name != "orbax" for glob in each.parts} - {"*"}
 
     def add(self, migration: Migration) -> None:
         base = self._project.locate(globs.split(migration.src)[0] or ".", migration.src_options)
