@@ -24,6 +24,18 @@ def within(part: str) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def failing_at(place: object, action: str) -> Iterator[None]:
+    """Say which file an error or a failed system call was about."""
+    try:
+        yield
+    except Error as error:
+        error.at(place, action)
+        raise
+    except OSError as error:
+        raise Error(error.strerror or str(error)).at(place, action) from error
+
+
 def at_path(path: Path) -> AbstractContextManager[None]:
     """Add a path to an error, as `Checkpoint.map_tensors` does."""
     return within(f"at {quote_path(path)}")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ckport import Command, Error
 
-from .files import failing_at
+from ..messages import failing_at
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 #: In a wheel, and in a checkout.

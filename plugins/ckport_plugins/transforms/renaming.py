@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ckport import Checkpoint, Error, Location, Path, Transform, parse_path, path_text, quote_path
 
 from ..gguf_blocks import is_label
-from ..messages import listed
+from ..messages import failing_at, listed
 from ..text_files import decode_text_file
 from .common import located, retyped
 
@@ -122,11 +122,8 @@ def _text(file: Location) -> str:
     data = file.data()
     if data.size > _LARGEST:
         raise Error(f"{file} is too large for a text file of rules", remedy="Name a file with a rule on each line.")
-    try:
+    with failing_at(file, "read"):
         return decode_text_file(data.read())
-    except Error as error:
-        error.at(file, "read")
-        raise
 
 
 def _unquoted(word: str) -> str:

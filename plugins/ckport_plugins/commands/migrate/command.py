@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ckport import Command, Error
 
-from ..files import failing_at
+from ...messages import failing_at
 from . import reports
 from .jobs import Outcome
 from .manifest import USUAL_NAME, Manifest

@@ -12,7 +12,7 @@ from typing import Any
 
 from ckport import Error, Location, Store
 
-from ..files import failing_at
+from ...messages import failing_at
 from .fingerprints import Fingerprint
 from .manifest import USUAL_NAME, decode
 

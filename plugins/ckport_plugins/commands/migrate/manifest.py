@@ -13,8 +13,8 @@ from typing import Any
 from ckport import Error
 from ckport.text import suggest
 
+from ...messages import failing_at
 from ...text_files import decode_text_file
-from ..files import failing_at
 
 Number = int | float
 Choice = Number | str | None

@@ -14,7 +14,7 @@ from typing import Any
 from ckport import Conversion, Error, Location, Registry
 from ckport.text import without_credentials
 
-from ..files import failing_at
+from ...messages import failing_at
 from .fingerprints import Fingerprints
 from .manifest import Choice, MapFile, Migration, as_key, with_slashes
 
