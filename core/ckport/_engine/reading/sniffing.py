@@ -88,18 +88,20 @@ def _claimants(place: Location, operation: Operation) -> list[FormatEntry]:
     """A format that finds damage where another finds its own file is overruled."""
     entries = [each for each in operation.registry.formats.values() if each.refines is None and not each.last_resort]
     unlikely = [each for each in entries if _loses_a_tie(each, place.name)]
+    likely = [each for each in entries if each not in unlikely]
     found: list[FormatEntry] = []
     damage = None
-    for entry in sorted(entries, key=unlikely.__contains__):
-        if entry in unlikely and any(each.is_built_in and each.has_suffix(place.name) for each in found):
-            break  # importing the rest would be most of a short command's time
-        try:
-            found += [entry] if claims(entry, place, operation) else []
-        except Damaged as error:
-            damage = error
+    for group in (likely, unlikely):
+        for entry in group:
+            try:
+                found += [entry] if claims(entry, place, operation) else []
+            except Damaged as error:
+                damage = error
+        if any(each.is_built_in and each.has_suffix(place.name) for each in found):
+            break  # importing the unlikely ones would be most of a short command's time
     if damage is not None and not found:
         raise damage
-    return without_yielding(sorted(found, key=entries.index))
+    return without_yielding([each for each in entries if each in found])
 
 
 def _loses_a_tie(entry: FormatEntry, name: str) -> bool:
